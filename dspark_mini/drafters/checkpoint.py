@@ -1,0 +1,112 @@
+"""Drafter folders: ``config.json`` and ``model.safetensors``, in DeepSpec's format or ours.
+
+Ours uses DeepSpec's keys and tensor names. It omits the target's embedding and output matrix,
+adds ``mask_embedding`` and an optional ``vocabulary``, and has a ``dspark_mini`` entry in the config
+with the format's version, the target's identity and how the drafter was trained.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dspark_mini.drafters.config import DraftConfig
+from dspark_mini.drafters.model import DraftModel
+from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.model.target import Target
+from dspark_mini.model.transformer import check_feature_layers
+from dspark_mini.model.weights import load_weights, stored_weights
+from dspark_mini.storage import (
+    atomic,
+    read_json,
+    read_tensors,
+    require_unused,
+    write_json,
+    write_tensors,
+)
+
+FORMAT = 1
+_ARCHITECTURE = "Qwen3DSparkModel"
+
+
+def save_model(
+    model: DraftModel,
+    folder: Path | str,
+    training: Mapping[str, Any] | None = None,
+    history: Sequence[Mapping[str, float]] = (),
+) -> None:
+    """Write a drafter in bfloat16, all or nothing, to a folder that is new or empty.
+
+    ``training`` goes into the config, and the losses in ``history`` into ``history.csv``.
+    """
+    folder, target = Path(folder), model.target
+    require_unused(folder)
+    identity = {"target": Path(target.name).name, "target_fingerprint": target.fingerprint}
+    config = model.config.to_dict() | {
+        "architectures": [_ARCHITECTURE],
+        "num_target_layers": target.config.num_hidden_layers,
+        "dspark_mini": {"format": FORMAT, **identity, "training": training},
+    }
+    tensors = {
+        name: tensor.bfloat16() if tensor.is_floating_point() else tensor
+        for name, tensor in stored_weights(model, model.config.stack).items()
+    }
+    with atomic(folder) as scratch:
+        write_json(scratch / "config.json", config)
+        write_tensors(scratch / "model.safetensors", tensors)
+        if history:
+            lines = [",".join(f"{row[key]:.4f}" for key in history[0]) for row in history]
+            (scratch / "history.csv").write_text("\n".join([",".join(history[0]), *lines, ""]))
+
+
+def load_model(folder: Path, target: Target) -> DraftModel:
+    """Read a drafter in float32, after checking that it was made for ``target``."""
+    raw = read_json(folder / "config.json")
+    if raw.get("architectures") != [_ARCHITECTURE]:
+        raise DSparkError(
+            f"{folder} holds {raw.get('architectures')}, not a DSpark or DFlash drafter."
+        )
+    stored = read_tensors(folder / "model.safetensors")
+    try:
+        config = DraftConfig.from_dict(raw)
+        if "dspark_mini" in raw:
+            _check_ours(raw["dspark_mini"], folder, target)
+        else:
+            stored = _from_deepspec(stored, raw, folder, target)
+    except KeyError as error:
+        raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
+    check_feature_layers(config.feature_layers, target.config.num_hidden_layers)
+    with torch.random.fork_rng(devices=[]):  # the random start is discarded: leave no trace of it
+        model = DraftModel(config, target, stored.get("vocabulary"))
+    load_weights(model, stored, folder)
+    return model.to(target.device, torch.float32)
+
+
+def _check_ours(record: Mapping[str, Any], folder: Path, target: Target) -> None:
+    if record["format"] != FORMAT:
+        raise DSparkError(f"{folder} has format {record['format']}: upgrade dspark-mini.")
+    if record["target_fingerprint"] != target.fingerprint:
+        raise DSparkError(
+            f"The drafter in {folder} was made for another target: the weights of "
+            f"{record['target']} that it was trained on are not those of {target.name}."
+        )
+
+
+def _from_deepspec(
+    stored: dict[str, Tensor], raw: Mapping[str, Any], folder: Path, target: Target
+) -> dict[str, Tensor]:
+    """Check DeepSpec's copies of the target's matrices, and keep only the mask token's row."""
+    embedding, head = stored.pop("embed_tokens.weight"), stored.pop("lm_head.weight")
+    same = raw["num_target_layers"] == target.config.num_hidden_layers and all(
+        copy.shape == own.shape
+        and torch.allclose(copy[:256].float(), own[:256].float().cpu(), rtol=0.02, atol=1e-6)
+        for copy, own in [(embedding, target.embedding), (head, target.head)]
+    )
+    if not same:
+        raise DSparkError(
+            f"The drafter in {folder} was made for another target, not {target.name}."
+        )
+    require_integer("mask_token_id", raw["mask_token_id"], 0, len(embedding) - 1)
+    return stored | {"mask_embedding": embedding[raw["mask_token_id"]]}

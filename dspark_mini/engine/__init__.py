@@ -1,0 +1,1 @@
+"""Decoding many requests at once."""

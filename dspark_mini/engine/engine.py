@@ -1,0 +1,127 @@
+"""The batched engine: many requests, each starting as soon as another leaves room."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from dspark_mini.completion import Completion
+from dspark_mini.decode import begin, finish
+from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.batch import Request, RunningBatch
+from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.model.target import Target
+from dspark_mini.sampling import Sampler
+from dspark_mini.scheduling.protocol import Scheduler
+from dspark_mini.scheduling.static import FixedLength
+
+CACHE_BYTES = (
+    2**30
+)  #: Fewer than ``max_batch`` requests run at once if their cache would be larger.
+
+Prompts = Sequence[str | Sequence[int]]
+
+
+class Engine:
+    """Lossless decoding of many prompts, with continuous batching.
+
+    Args:
+        target: The model whose output is wanted.
+        drafter: Who guesses. ``None`` decodes plainly.
+        scheduler: How much of each draft to verify: ``"fixed"`` for the whole block, or any
+            :class:`~dspark_mini.scheduling.protocol.Scheduler`.
+        max_batch: The most requests that are decoded at once.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None = None,
+        scheduler: str | Scheduler | None = None,
+        max_batch: int = 32,
+    ) -> None:
+        require_integer("max_batch", max_batch, 1)
+        if drafter is not None and not hasattr(drafter, "draft"):
+            raise DSparkError(f"{drafter!r} is not a drafter: make one with load_drafter.")
+        made_for = getattr(drafter, "target", target)
+        if (made_for.fingerprint, made_for.dtype, made_for.device) != (
+            target.fingerprint,
+            target.dtype,
+            target.device,
+        ):
+            raise DSparkError(f"The drafter was loaded for another target, {made_for}.")
+        if scheduler is None or scheduler == "fixed":
+            scheduler = FixedLength()
+        if isinstance(scheduler, str) or not hasattr(scheduler, "choose"):
+            raise DSparkError(f'scheduler must be "fixed" or a Scheduler, got {scheduler!r}.')
+        self.target, self.drafter, self.max_batch = target, drafter, max_batch
+        self.scheduler: Scheduler = scheduler
+
+    def generate(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = 0,
+        stop_token_ids: Sequence[int] | None = None,
+    ) -> list[Completion]:
+        """Complete every prompt.
+
+        Args:
+            prompts: Strings get the chat template; lists of token ids are used as given.
+            max_new_tokens: The longest response.
+            temperature: 0 is greedy.
+            top_k: Sample among this many most likely tokens.
+            top_p: Sample among the most likely tokens that add up to this probability.
+            seed: The same call with the same seed gives the same result. ``None`` picks a new one.
+            stop_token_ids: Tokens that end a response. Left out, they are the target's own.
+
+        Returns:
+            One completion for each prompt, in the same order.
+        """
+        options = (max_new_tokens, temperature, top_k, top_p, seed, stop_token_ids)
+        completions = dict(self.stream(prompts, *options))
+        return [completions[index] for index in range(len(completions))]
+
+    def stream(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = 0,
+        stop_token_ids: Sequence[int] | None = None,
+    ) -> Iterator[Request]:
+        """Like :meth:`generate`, but yield ``(index, completion)`` whenever a completion grows."""
+        if isinstance(prompts, str):
+            raise DSparkError("prompts must be a list: put a single prompt in brackets.")
+        sampler = Sampler(temperature, top_k, top_p, seed, self.target.device)
+        require_integer("max_new_tokens", max_new_tokens, 1)
+        waiting: deque[Request] = deque()
+        for index, prompt in enumerate(prompts):
+            try:
+                waiting.append((index, begin(self.target, prompt, max_new_tokens, stop_token_ids)))
+            except DSparkError as error:
+                where = f"Prompt {index + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
+                raise DSparkError(f"{where}{error}") from None
+        return self._serve(waiting, sampler) if waiting else iter(())
+
+    def _serve(self, waiting: deque[Request], sampler: Sampler) -> Iterator[Request]:
+        batch = self._new_batch([completion for _, completion in waiting], sampler)
+        while waiting or batch.running:
+            room = min(len(waiting), batch.rows - len(batch.running))
+            grown = batch.admit([waiting.popleft() for _ in range(room)]) if room else batch.step()
+            for index, completion in grown:
+                if completion.finish_reason:
+                    finish(self.target, completion)
+                yield index, completion
+
+    def _new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
+        config = self.target.config
+        capacity = max(len(c.prompt_ids) + c.max_new_tokens for c in completions)
+        capacity += self.drafter.block_size if self.drafter else 0
+        token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        affordable = CACHE_BYTES // (capacity * token_values * self.target.dtype.itemsize)
+        rows = min(self.max_batch, len(completions), max(1, affordable))
+        return RunningBatch(self.target, self.drafter, self.scheduler, sampler, rows, capacity)

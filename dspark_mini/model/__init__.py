@@ -1,0 +1,1 @@
+"""One decoder layer and cache, shared by the target and the drafters."""

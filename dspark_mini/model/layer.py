@@ -1,0 +1,102 @@
+"""One Qwen3 or Llama decoder layer. The target and the drafters are both stacks of it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dspark_mini.model.config import ModelConfig
+
+#: Maps queries ``[..., heads, head_dim]`` and the new keys and values ``[..., kv_heads, head_dim]``
+#: to attention outputs ``[..., heads * head_dim]``. It decides who sees whom, and owns any cache.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+#: Cosines and signed sines, each ``[..., 1, head_dim]``.
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation_at(positions: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotation:
+    """The RoPE rotation for ``positions [...]``, computed once and shared by all layers."""
+    pairs = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+    angles = positions[..., None, None] * (1 / config.rope_theta**pairs)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    """Turn each pair (a, b), half a head apart, into (a cos - b sin, b cos + a sin)."""
+    cos, signed_sin = rotation
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin)
+
+
+class RMSNorm(nn.Module):
+    """weight * v / sqrt(mean(v^2) + eps). PyTorch squares and sums 16-bit inputs in float32."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Normalise the last axis."""
+        weight = self.weight
+        return torch.rms_norm(hidden.type_as(weight), weight.shape, weight, self.eps)
+
+
+class DecoderLayer(nn.Module):
+    """Attention, then a gated MLP. Projections that share an input are fused into one product."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, head_dim, eps = config.hidden_size, config.head_dim, config.rms_norm_eps
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.head_dim, self.qk_norm = head_dim, config.model_type == "qwen3"
+        self.input_layernorm = RMSNorm(width, eps)
+        self.qkv_proj = nn.Linear(width, (self.heads + 2 * self.kv_heads) * head_dim, bias=False)
+        if self.qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(head_dim, eps), RMSNorm(head_dim, eps)
+        self.o_proj = nn.Linear(self.heads * head_dim, width, bias=False)
+        self.post_attention_layernorm = RMSNorm(width, eps)
+        self.gate_up_proj = nn.Linear(width, 2 * config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, width, bias=False)
+
+    def project(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values of ``normed [..., D]``, each ``[..., its heads, head_dim]``."""
+        qk_heads = [self.heads, self.kv_heads]
+        qkv = self.qkv_proj(normed).view(*normed.shape[:-1], -1, self.head_dim)
+        qk, values = qkv.split_with_sizes([sum(qk_heads), self.kv_heads], -2)
+        if self.qk_norm:
+            queries, keys = qk.split_with_sizes(qk_heads, -2)
+            qk = torch.cat([self.q_norm(queries), self.k_norm(keys)], -2)
+        queries, keys = rotate(qk, rotation).split_with_sizes(qk_heads, -2)
+        return queries, keys, values
+
+    def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        """Update the residual stream ``hidden [..., D]``."""
+        queries, keys, values = self.project(self.input_layernorm(hidden), rotation)
+        hidden = hidden + self.o_proj(attend(queries, keys, values))
+        gate, up = self.gate_up_proj(self.post_attention_layernorm(hidden)).chunk(2, -1)
+        return hidden + self.down_proj(F.silu(gate) * up)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
+    """Attention without a cache, for training.
+
+    Args:
+        queries: ``[B, Q, heads, head_dim]``.
+        keys: ``[B, T, kv_heads, head_dim]``.
+        values: ``[B, T, kv_heads, head_dim]``.
+        visible: ``[B, Q, T]`` true where a query may look, or ``None`` for causal attention.
+
+    Returns:
+        ``[B, Q, heads * head_dim]``.
+    """
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(1, 2),
+        keys.transpose(1, 2),
+        values.transpose(1, 2),
+        attn_mask=None if visible is None else visible[:, None],
+        is_causal=visible is None,
+        enable_gqa=True,
+    )
+    return mixed.transpose(1, 2).flatten(2)

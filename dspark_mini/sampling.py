@@ -1,0 +1,104 @@
+"""From logits to tokens: temperature, top-k, top-p and the random draw."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from dspark_mini.errors import DSparkError, require_integer
+
+GREEDY_BELOW = 1e-5  #: Temperatures under this pick the most likely token.
+
+
+@dataclass
+class Sampler:
+    """Sampling options, with the meaning they have in transformers, and one stream of randomness.
+
+    Args:
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keep the ``top_k`` most likely tokens, and any that tie with the last of them.
+        top_p: Then keep the most likely tokens until their probability reaches ``top_p``.
+        seed: Starts the random stream. ``None`` gives a fresh one each time.
+        device: Where the logits will be.
+    """
+
+    temperature: float = 0.7
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = 0
+    device: torch.device | str = "cpu"
+    generator: torch.Generator = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise DSparkError(f"temperature must be 0 or more, got {self.temperature!r}.")
+        if self.top_k is not None:
+            require_integer("top_k", self.top_k, 1)
+        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise DSparkError(f"top_p must be above 0 and at most 1, got {self.top_p!r}.")
+        self.generator = torch.Generator(self.device)
+        if self.seed is None:
+            self.generator.seed()
+        else:
+            require_integer("seed", self.seed, 0, 2**63 - 1)
+            self.generator.manual_seed(int(self.seed))
+
+    @property
+    def greedy(self) -> bool:
+        """Whether every distribution is a point mass on the most likely token."""
+        return self.temperature < GREEDY_BELOW
+
+    def probs(self, logits: Tensor) -> Tensor:
+        """The float32 distribution ``[..., V]`` that these options make of ``logits [..., V]``."""
+        probs, tokens = self._shortlist(logits)
+        if tokens is None:
+            return probs
+        return probs.new_zeros(logits.shape).scatter_(-1, tokens, probs)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """The same as ``draw(probs(logits))``, without building the filtered-out zeros."""
+        probs, tokens = self._shortlist(logits)
+        choice = self.draw(probs)
+        return choice if tokens is None else tokens.gather(-1, choice[..., None])[..., 0]
+
+    def draw(self, weights: Tensor) -> Tensor:
+        """Draw one index ``[...]`` from each row of unnormalised ``weights [..., V]``."""
+        cumulative = weights.cumsum(-1, dtype=torch.float64)
+        total = cumulative[..., -1:]
+        if not (total > 0).all():
+            raise DSparkError("Cannot sample: the logits hold NaN or infinity. Try float32.")
+        point = (1 - self.uniform(total.shape)) * total  # in (0, total], so a zero is never hit
+        return torch.searchsorted(cumulative, point)[..., 0]
+
+    def uniform(self, shape: tuple[int, ...]) -> Tensor:
+        """Fresh random numbers in [0, 1)."""
+        return torch.rand(shape, generator=self.generator, device=self.device, dtype=torch.float64)
+
+    def _shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Probabilities of the tokens that pass the filters, and their ids (``None`` for all)."""
+        tokens = None
+        if self.greedy:
+            best, tokens = logits.max(-1, keepdim=True)
+            return best.float().softmax(-1), tokens  # 1, or NaN if the logits are broken
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            logits, tokens = _top_k_with_ties(logits, self.top_k)
+        elif self.top_p is not None:
+            logits, tokens = logits.sort(dim=-1, descending=True)
+        probs = (logits.float() / self.temperature).softmax(-1)
+        if self.top_p is not None and self.top_p < 1:
+            probs = probs * (probs.cumsum(-1) - probs < self.top_p)
+            probs = probs / probs.sum(-1, keepdim=True)
+        return probs, tokens
+
+
+def _top_k_with_ties(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Sorted leading logits and their ids, with -inf for those below the k-th largest."""
+    count = k
+    while True:  # 16-bit logits often tie, so look past k until every row has dropped
+        count = min(2 * count, logits.shape[-1])
+        top, tokens = logits.topk(count)
+        below = top < top[..., k - 1 : k]
+        if count == logits.shape[-1] or below[..., -1].all():
+            return top.masked_fill(below, -math.inf), tokens

@@ -1,0 +1,1 @@
+"""Deciding how much of each draft to verify."""
