@@ -1,0 +1,146 @@
+"""Training examples: the hidden states that the target computes while reading its responses."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dspark_mini.errors import DSparkError
+from dspark_mini.model.target import Target
+from dspark_mini.progress import progress_bar
+from dspark_mini.storage import digest, write_tensors
+from dspark_mini.training.responses import Response
+
+SHARD = 64  #: Examples per file of the cache.
+
+
+@dataclass(frozen=True)
+class Example:
+    """One prompt with its response, ``T`` tokens in all. A batch adds a leading axis ``B``.
+
+    Attributes:
+        tokens: ``[T]`` the token ids.
+        loss_mask: ``[T]`` true on the generated tokens.
+        features: ``[T, f * D]`` F, the drafter's input.
+        hidden: ``[T, D]`` Z, from which the target's output matrix recovers its logits.
+        log_normaliser: ``[T]`` log sum exp of those logits over the temperature, where the loss
+            mask is true. It gives any token's probability without the rest of the vocabulary.
+    """
+
+    tokens: Tensor
+    loss_mask: Tensor
+    features: Tensor
+    hidden: Tensor
+    log_normaliser: Tensor
+
+
+class Examples(Protocol):
+    """Examples in a list or on disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
+
+
+_FIELDS = [field.name for field in fields(Example)]
+
+
+def collate(examples: Sequence[Example], device: torch.device | str = "cpu") -> Example:
+    """Stack examples into a batch, padded with zeros on the right."""
+    columns = ([getattr(example, name) for example in examples] for name in _FIELDS)
+    return Example(*(pad_sequence(column, batch_first=True).to(device) for column in columns))
+
+
+def make_example(
+    target: Target, response: Response, feature_layers: Sequence[int], temperature: float
+) -> Example:
+    """Let the target read a prompt and its response, and keep what training needs."""
+    prompt_ids = target.encode(response.prompt.text)
+    tokens = prompt_ids + response.token_ids
+    output = target.read(tokens, feature_layers=feature_layers)
+    loss_mask = torch.arange(len(tokens)) >= len(prompt_ids)
+    logits = target.logits(output.hidden[len(prompt_ids) :]).float()
+    log_normaliser = torch.zeros(len(tokens))
+    log_normaliser[loss_mask] = logits.div_(temperature).logsumexp(-1).cpu()
+    features, hidden = output.features.cpu(), output.hidden.cpu()
+    return Example(torch.tensor(tokens), loss_mask, features, hidden, log_normaliser)
+
+
+def cache_bytes(tokens: int, vectors: int, width: int, bytes_per_value: int = 2) -> int:
+    """The size of a cache with ``vectors`` hidden states, and 13 bytes of the rest, per token."""
+    return tokens * (vectors * width * bytes_per_value + 13)
+
+
+class FeatureCache:
+    """Examples on disk, read one at a time. Only the files that are not yet there get computed.
+
+    Args:
+        target: The model that wrote the responses.
+        responses: One for each example.
+        feature_layers: The layers to tap.
+        temperature: The training temperature, for ``log_normaliser``.
+        folder: Where the files go. Each is named by a hash of all that it depends on.
+        progress: Whether to announce the size and show a bar.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        responses: Sequence[Response],
+        feature_layers: Sequence[int],
+        temperature: float,
+        folder: Path,
+        progress: bool = False,
+    ) -> None:
+        settings = [target.fingerprint, str(target.dtype), list(feature_layers), temperature]
+        shards = [responses[i : i + SHARD] for i in range(0, len(responses), SHARD)]
+        keys = [
+            digest([settings, [(r.prompt.text, r.token_ids) for r in shard]]) for shard in shards
+        ]
+        self.paths = [folder / f"{key}.safetensors" for key in keys]
+        self.count = len(responses)
+
+        missing = {p: shard for p, shard in zip(self.paths, shards, strict=True) if not p.exists()}
+        todo = [response for shard in missing.values() for response in shard]
+        tokens = sum(len(target.encode(r.prompt.text)) + len(r.token_ids) for r in todo)
+        width, itemsize = target.config.hidden_size, target.dtype.itemsize
+        _reserve(folder, cache_bytes(tokens, len(feature_layers) + 1, width, itemsize), progress)
+        with progress_bar(
+            "features", self.count, "response", progress, self.count - len(todo)
+        ) as bar:
+            for path, shard in missing.items():
+                examples = [make_example(target, r, feature_layers, temperature) for r in shard]
+                named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
+                write_tensors(path, {f"{i}.{name}": getattr(e, name) for i, name, e in named})
+                bar.update(len(shard))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Example:
+        shard, place = divmod(range(self.count)[index], SHARD)
+        try:
+            with safe_open(self.paths[shard], "pt") as file:  # copy, so the file leaves memory
+                return Example(*(file.get_tensor(f"{place}.{name}").clone() for name in _FIELDS))
+        except SafetensorError:
+            message = f"{self.paths[shard]} is damaged. Delete it to have it remade."
+            raise DSparkError(message) from None
+
+
+def _reserve(folder: Path, size: int, announce: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if size > 0.95 * free:
+        raise DSparkError(
+            f"The feature cache needs {size / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB "
+            "free. Use fewer prompts, or point DSPARK_HOME at a larger disk."
+        )
+    if announce and size:
+        print(f"Writing {size / 1e9:.2f} GB of features to {folder}", file=sys.stderr)

@@ -1,0 +1,53 @@
+"""The training pass: a drafter's predictions, and the target's, for every slot of packed blocks."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dspark_mini.drafters.heads import teacher_forced_bias
+from dspark_mini.drafters.model import DraftModel
+from dspark_mini.model.layer import attention
+from dspark_mini.training.anchors import Slots, at, packing_mask
+from dspark_mini.training.features import Example
+
+
+def packed_hidden(model: DraftModel, features: Tensor, slots: Slots) -> Tensor:
+    """The backbone's states ``[B, A, K, D]`` for all blocks, given ``features [B, T, f * D]``."""
+    length, block_size = features.shape[1], model.config.block_size
+    visible = packing_mask(slots.positions[..., 0], length, block_size)
+
+    def attend(
+        context: tuple[Tensor, Tensor], queries: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        keys, values = torch.cat([context[0], keys], 1), torch.cat([context[1], values], 1)
+        return attention(queries, keys, values, visible)
+
+    injected = model.backbone.inject(features, torch.arange(length, device=features.device))
+    attends = [partial(attend, context) for context in injected]
+    block = model.block(slots.previous[..., 0])
+    return model.backbone(block.flatten(1, 2), slots.positions.flatten(1), attends).view_as(block)
+
+
+def draft_logits(model: DraftModel, hidden: Tensor, slots: Slots) -> tuple[Tensor, Tensor | None]:
+    """Final logits ``[B, A, K, S]`` and confidence logits ``[B, A, K]``, from the true tokens."""
+    logits, codes = F.linear(hidden, model.output_matrix().type_as(hidden)), None
+    if model.markov_head is not None:
+        codes = model.markov_head.embed(model.index[slots.previous])
+        logits = logits + teacher_forced_bias(model.markov_head, codes, hidden)
+    if model.confidence_head is None:
+        return logits, None
+    return logits, model.confidence_head(hidden, codes)
+
+
+@torch.no_grad()
+def target_probs(model: DraftModel, batch: Example, slots: Slots, temperature: float) -> Tensor:
+    """p ``[B, A, K, S]`` on the draft vocabulary. A row sums to the share of p that lies in it."""
+    matrix = model.output_matrix()
+    logits = F.linear(at(batch.hidden, slots.positions).type_as(matrix), matrix).float()
+    logits /= temperature
+    if not model.is_restricted:
+        return logits.softmax(-1)
+    logits -= at(batch.log_normaliser, slots.positions)[..., None]
+    return logits.clamp_(max=0).exp_()  # unsupervised slots have no normaliser, and could overflow

@@ -1,0 +1,108 @@
+"""The training loop of a DFlash or DSpark drafter."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dspark_mini.drafters.model import DraftModel
+from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.training.anchors import label_slots, sample_anchors
+from dspark_mini.training.features import Example, Examples, collate
+from dspark_mini.training.forward import draft_logits, packed_hidden, target_probs
+from dspark_mini.training.losses import draft_losses
+from dspark_mini.training.optimizer import Optimizer, batch_indices, seeded
+from dspark_mini.training.recipe import Recipe
+from dspark_mini.training.start import feature_scale
+
+MICRO_BATCH_LOGITS = 2**23  #: A step is split so that about this many logits exist at once.
+
+Losses = Callable[[DraftModel, Example, Recipe, torch.Generator], dict[str, Tensor]]
+
+
+def batch_losses(
+    model: DraftModel, batch: Example, recipe: Recipe, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """Draw anchors in a batch, predict all their blocks in one pass, and score the predictions."""
+    anchors, valid = sample_anchors(batch.loss_mask, recipe.anchors, generator)
+    slots = label_slots(batch.tokens, batch.loss_mask, anchors, valid, model.config.block_size)
+    hidden = packed_hidden(model, batch.features, slots)
+    logits, confidence_logits = draft_logits(model, hidden, slots)
+    return draft_losses(
+        logits / recipe.temperature,
+        target_probs(model, batch, slots, recipe.temperature),
+        model.index[slots.labels],
+        confidence_logits,
+        slots.weights,
+    )
+
+
+def train(
+    model: DraftModel,
+    examples: Examples,
+    recipe: Recipe,
+    steps: int,
+    seed: int = 0,
+    losses: Losses = batch_losses,
+    checkpoint: Path | None = None,
+    progress: bool = False,
+) -> list[dict[str, float]]:
+    """Train those of the model's weights that require gradients, in place.
+
+    Args:
+        model: The drafter.
+        examples: Made with the model's feature layers and the recipe's temperature.
+        recipe: The optimiser, the batch and the losses.
+        steps: The number of updates.
+        seed: Fixes the order of examples and the anchors.
+        losses: Scores one batch.
+        checkpoint: A file to save to as training goes, and to resume from if it exists.
+        progress: Whether to show a bar.
+
+    Returns:
+        For each step, the total ``"loss"`` and each of its terms.
+    """
+    require_integer("steps", steps, 1)
+    if not len(examples):
+        raise DSparkError("There are no examples to train on.")
+    device, scale = model.target.device, feature_scale(examples).to(model.target.device)
+    optimizer = Optimizer(model, recipe, steps, model.target.dtype)
+    logits_each = recipe.anchors * model.config.block_size * len(model.vocabulary)
+    micro_size = max(1, MICRO_BATCH_LOGITS // logits_each)
+
+    with _rescaled(model.backbone.fc.weight, scale):
+        for step in optimizer.run(checkpoint, progress):
+            chosen = [
+                examples[i] for i in batch_indices(len(examples), recipe.batch_size, step, seed)
+            ]
+            chosen.sort(key=lambda example: len(example.tokens))  # less padding
+            generator, coefficients = seeded(seed, step), recipe.loss_weights_at(step, steps)
+            report: dict[str, float] = defaultdict(float)
+            for start in range(0, len(chosen), micro_size):
+                batch = collate(chosen[start : start + micro_size], device)
+                batch = replace(batch, features=batch.features * scale.type_as(batch.features))
+                with optimizer.autocast():
+                    terms = losses(model, batch, recipe, generator)
+                used = [
+                    weight * terms[name] for name, weight in coefficients.items() if name in terms
+                ]
+                terms["loss"], share = torch.stack(used).sum(), len(batch.tokens) / len(chosen)
+                optimizer.backward(terms["loss"] * share)
+                for name, value in terms.items():
+                    report[name] += value.item() * share
+            optimizer.step(dict(report))
+    return optimizer.history
+
+
+@contextmanager
+def _rescaled(weight: Tensor, scale: Tensor) -> Iterator[None]:
+    """Let ``weight`` take inputs multiplied by ``scale`` for a while, to the same effect."""
+    weight.data /= scale
+    try:
+        yield
+    finally:
+        weight.data *= scale

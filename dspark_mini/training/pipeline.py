@@ -1,0 +1,78 @@
+"""From prompts to a saved drafter. Every stage keeps its work, so a killed run can be run again."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from dspark_mini.decode import begin
+from dspark_mini.drafters.checkpoint import save_model
+from dspark_mini.drafters.config import DraftConfig
+from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.model.device import describe_hardware, dtype_name
+from dspark_mini.model.target import Target
+from dspark_mini.prompts import Prompt
+from dspark_mini.storage import digest, home, require_unused
+from dspark_mini.training.features import FeatureCache
+from dspark_mini.training.loop import train
+from dspark_mini.training.recipe import Recipe
+from dspark_mini.training.responses import RESPONSE_TOKENS, gather_responses, shipped_responses
+from dspark_mini.training.start import frequent_tokens, new_model
+
+
+def train_drafter(
+    target: Target,
+    config: DraftConfig,
+    prompts: Sequence[Prompt],
+    recipe: Recipe,
+    folder: Path,
+    steps: int | None = None,
+    response_tokens: int = RESPONSE_TOKENS,
+    seed: int = 0,
+    progress: bool = False,
+) -> list[dict[str, float]]:
+    """Generate responses, cache their features, train, and save to ``folder``.
+
+    Held-out prompts are left out. Shipped responses are used where they exist, and all other
+    intermediate files go under ``DSPARK_HOME``.
+
+    Returns:
+        The losses at each step.
+    """
+    require_unused(folder)
+    require_integer("The response length", response_tokens, 2)
+    require_integer("seed", seed, 0, 2**63 - 1)
+    prompts = [prompt for prompt in dict.fromkeys(prompts) if prompt.split == "train"]
+    if not prompts:
+        raise DSparkError("No prompt is left to train on once the held-out ones are set aside.")
+    steps = recipe.steps_for(len(prompts)) if steps is None else steps
+    require_integer("steps", steps, 1)
+    for prompt in prompts:  # fail now, not an hour into generation
+        try:
+            begin(target, prompt.text, response_tokens)
+        except DSparkError as error:
+            raise DSparkError(f"In the prompt that starts {prompt.text[:40]!r}: {error}") from None
+    folder.parent.mkdir(parents=True, exist_ok=True)
+
+    known = shipped_responses(target) if response_tokens == RESPONSE_TOKENS else []
+    answers = {response.prompt: response for response in known}
+    unanswered = [prompt for prompt in prompts if prompt not in answers]
+    answers |= {
+        r.prompt: r for r in gather_responses(target, unanswered, response_tokens, progress)
+    }
+    responses = [answers[prompt] for prompt in prompts]
+
+    examples = FeatureCache(
+        target, responses, config.feature_layers, recipe.temperature, home() / "features", progress
+    )
+    vocabulary = frequent_tokens(responses, recipe.draft_vocabulary, target.config.vocab_size)
+    model = new_model(config, target, recipe, examples, vocabulary, seed)
+    record = {"recipe": asdict(recipe), "steps": steps, "seed": seed, "responses": len(responses)}
+    run = digest([record, config.to_dict(), [path.name for path in examples.paths]])
+    checkpoint = home() / "runs" / f"{run}.safetensors"
+    history = train(model, examples, recipe, steps, seed, checkpoint=checkpoint, progress=progress)
+
+    record["response_tokens"] = sum(len(response.token_ids) for response in responses)
+    record |= {"hardware": describe_hardware(target.device), "dtype": dtype_name(target.dtype)}
+    save_model(model, folder, record, history)
+    checkpoint.unlink()
+    return history

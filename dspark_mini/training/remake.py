@@ -1,0 +1,49 @@
+"""How the shipped prompts, corpus and ``qwen3-mini`` are made. Each step can be resumed."""
+
+from pathlib import Path
+
+from dspark_mini.model.target import Target
+from dspark_mini.progress import progress_bar
+from dspark_mini.prompts import Prompt, read_prompts, shipped_prompts, write_prompt_file
+from dspark_mini.storage import DATA, digest, home, require_unused
+from dspark_mini.training.pretrain import conversation, pretrain_mini
+from dspark_mini.training.prompt_writer import write_prompts
+from dspark_mini.training.responses import gather_responses, shipped_responses, write_responses
+
+PROMPT_BATCHES = 80
+MINI_STEPS = 1800
+
+
+def remake_prompts(target: Target, path: Path, batches: int = PROMPT_BATCHES) -> int:
+    """Have ``target`` write prompts, drop the repeats, and return how many were saved."""
+    require_unused(path)
+    openers = (DATA / "openers.toml").read_text(encoding="utf-8")
+    prompts: dict[str, Prompt] = {}
+    with progress_bar("prompts", batches, "batch", show=True) as bar:
+        for seed in range(batches):
+            saved = home() / "prompts" / f"{digest([target.fingerprint, openers, seed])}.jsonl"
+            if not saved.exists():
+                write_prompt_file(saved, write_prompts(target, seed))
+            for prompt in read_prompts(saved):
+                prompts.setdefault(prompt.text, prompt)
+            bar.update()
+    write_prompt_file(path, prompts.values())
+    return len(prompts)
+
+
+def remake_corpus(target: Target, path: Path) -> int:
+    """Have ``target`` answer every shipped prompt, and return the number of response tokens."""
+    require_unused(path)
+    responses = gather_responses(target, shipped_prompts(), progress=True)
+    write_responses(path, target, responses)
+    return sum(len(response.token_ids) for response in responses)
+
+
+def remake_mini(teacher: Target, folder: Path, steps: int = MINI_STEPS) -> float:
+    """Pretrain ``qwen3-mini`` on the teacher's shipped corpus, and return its validation loss."""
+    texts: dict[str, list[str]] = {"train": [], "validation": [], "test": []}
+    for response in shipped_responses(teacher):
+        finished = response.token_ids[-1] in teacher.stop_token_ids
+        reply = teacher.tokenizer.decode(response.token_ids)
+        texts[response.prompt.split].append(conversation(response.prompt.text, reply, finished))
+    return pretrain_mini(texts["train"], texts["validation"], steps, folder, progress=True)

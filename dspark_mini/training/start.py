@@ -1,0 +1,83 @@
+"""An untrained drafter: its shape, its vocabulary and its first weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dspark_mini.drafters.config import DraftConfig
+from dspark_mini.drafters.loading import TRAINED
+from dspark_mini.drafters.model import DraftModel
+from dspark_mini.errors import DSparkError
+from dspark_mini.model.target import Target
+from dspark_mini.training.features import Examples
+from dspark_mini.training.recipe import Recipe
+from dspark_mini.training.responses import Response
+
+
+def draft_config(
+    kind: str, target: Target, recipe: Recipe, block_size: int = 7, head: str = "vanilla"
+) -> DraftConfig:
+    """The shape that ``recipe`` gives a ``"dflash"`` drafter, or a ``"dspark"`` with ``head``."""
+    if kind not in TRAINED:
+        raise DSparkError(f"Only {' and '.join(TRAINED)} can be trained, not {kind!r}.")
+    heads = {"head": head, "rank": recipe.rank, "confidence": True} if kind == "dspark" else {}
+    return DraftConfig.for_target(
+        target.config, recipe.layers, recipe.feature_depths, block_size=block_size, **heads
+    )
+
+
+def frequent_tokens(
+    responses: Sequence[Response], size: int | None, vocab_size: int
+) -> Tensor | None:
+    """The ids ``[size]`` of the commonest response tokens, or ``None`` if all tokens fit."""
+    if size is None or size >= vocab_size:
+        return None
+    tokens = torch.tensor([token for response in responses for token in response.token_ids])
+    # Among equal counts, low ids win: tokenizers number their most common merges first.
+    ranking = tokens.bincount(minlength=vocab_size).argsort(descending=True, stable=True)
+    return ranking[:size].sort().values
+
+
+def feature_scale(examples: Examples) -> Tensor:
+    """``[f * D]`` a power of two for each feature channel that brings its size close to 1.
+
+    Late layers and a few outlier channels are many times larger than the rest, and would drown
+    them. The first token is left out: models park enormous values there.
+    """
+    rows = torch.cat([examples[i].features[1:] for i in range(min(32, len(examples)))]).float()
+    return 2 ** -rows.square().mean(0).sqrt().clamp(min=1e-4).log2().round()
+
+
+@torch.no_grad()
+def new_model(
+    config: DraftConfig,
+    target: Target,
+    recipe: Recipe,
+    examples: Examples,
+    vocabulary: Tensor | None = None,
+    seed: int = 0,
+) -> DraftModel:
+    """A model with seeded starting weights. The backbone's do not depend on the heads."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = DraftModel(config, target, vocabulary)
+    backbone = model.backbone
+    backbone.mask_embedding += target.embedding.float().mean(0)
+    backbone.fc.weight *= feature_scale(examples).to(target.device)
+    if recipe.informed_start:
+        backbone.norm.weight.copy_(target.network.norm.weight)
+        for name, weight in backbone.named_parameters():
+            if "o_proj" in name or "down_proj" in name:
+                nn.init.zeros_(weight)
+        if model.markov_head is not None:
+            start_codes(model.markov_head.markov_w1, target.embedding[model.vocabulary])
+    return model
+
+
+@torch.no_grad()
+def start_codes(codes: nn.Embedding, embedding: Tensor) -> None:
+    """Start a Markov head's W1 at the leading singular vectors of ``embedding [S, D]``."""
+    centred = embedding.float() - embedding.float().mean(0)
+    vectors = torch.linalg.svd(centred, full_matrices=False).U[:, : codes.embedding_dim]
+    codes.weight[: len(vectors), : vectors.shape[1]] = vectors * len(vectors) ** 0.5

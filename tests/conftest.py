@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from dspark_mini import load_drafter, load_target
+
+PARITY = Path(__file__).parent / "parity"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """A random Qwen3 with 96 tokens and no tokenizer."""
+    return load_target(PARITY / "target", "cpu", "float32")
+
+
+@pytest.fixture(scope="session")
+def tiny_dspark(tiny):
+    return load_drafter(PARITY / "dspark_markov", tiny)
+
+
+@pytest.fixture(scope="session")
+def mini():
+    return load_target("qwen3-mini", "cpu", "float32")
