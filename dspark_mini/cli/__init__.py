@@ -1,0 +1,29 @@
+"""The ``dspark`` command. Commands import the library when they run, so that help is instant."""
+
+import sys
+
+import typer
+
+from dspark_mini.cli import generate, measure, train
+from dspark_mini.errors import DSparkError
+
+app = typer.Typer(
+    help="Lossless speculative decoding with DSpark.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("generate")(generate.generate)
+app.command("train")(train.train)
+app.command("eval")(measure.evaluate)
+app.command("bench")(measure.bench)
+app.add_typer(train.remake, name="remake")
+
+
+def main() -> None:
+    """Run the command, turning each error that the user can fix into one line."""
+    try:
+        app()
+    except (DSparkError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,90 @@
+"""``dspark generate``."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from dspark_mini.cli import options
+from dspark_mini.cli.output import printable
+
+if TYPE_CHECKING:
+    from dspark_mini.completion import Completion
+    from dspark_mini.model.tokenizer import TextStream
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "accepted": {"fg": "green"},
+    "corrected": {"fg": "yellow", "underline": True},
+    "bonus": {"fg": "cyan", "bold": True},
+    "plain": {},
+}
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="What to ask.")],
+    target_name: options.TargetName = None,
+    drafter: Annotated[
+        str, Option(help="dspark, dflash, ngram, a folder, a hub id, or none to decode plainly.")
+    ] = "dspark",
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0.7,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, colouring each token by how it came about."""
+    from dspark_mini import Engine, load_drafter, load_target
+    from dspark_mini.model.device import describe_hardware, dtype_name
+    from dspark_mini.model.tokenizer import TextStream
+
+    target = load_target(target_name, device, dtype)
+    engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target))
+    stream = engine.stream([prompt], max_new_tokens, temperature, top_k, top_p, seed)
+    start = time.perf_counter()
+    completion = _follow(stream, None if as_json else TextStream(target.tokenizer))
+    speed = len(completion.token_ids) / (time.perf_counter() - start)
+
+    rounds = completion.round_lengths
+    length = sum(rounds) / len(rounds) if rounds else None
+    where = {"target": target.name, "drafter": drafter, "dtype": dtype_name(target.dtype)}
+    where["hardware"] = describe_hardware(target.device)
+    if as_json:
+        fields = (
+            "text",
+            "token_ids",
+            "fates",
+            "finish_reason",
+            "round_lengths",
+            "verified_lengths",
+        )
+        result = {name: getattr(completion, name) for name in fields}
+        typer.echo(json.dumps(result | {"accepted_length": length, "tokens_per_s": speed} | where))
+        return
+    counts = {fate: completion.fates.count(fate) for fate in _STYLES}
+    legend = ", ".join(_paint(f"{count} {fate}", fate) for fate, count in counts.items() if count)
+    typer.echo(f"\n{len(completion.token_ids)} tokens: {legend}", err=True)
+    figures = f"accepted length {length:.2f}, " if length else ""
+    typer.echo(f"{figures}{speed:.0f} tokens/s ({', '.join(where.values())})", err=True)
+
+
+def _follow(stream: Iterator[tuple[int, "Completion"]], text: "TextStream | None") -> "Completion":
+    """Run a one-prompt stream to its end, printing new tokens if there is a ``text`` decoder."""
+    shown = 0
+    for _, completion in stream:
+        if text is not None:
+            new = zip(completion.token_ids[shown:], completion.fates[shown:], strict=True)
+            painted = "".join(_paint(printable(text.push(token)), fate) for token, fate in new)
+            typer.echo(painted, nl=bool(completion.finish_reason))
+            shown = len(completion.token_ids)
+    return completion
+
+
+def _paint(text: str, fate: str) -> str:
+    return text if os.environ.get("NO_COLOR") else typer.style(text, **_STYLES[fate])

@@ -1,0 +1,82 @@
+"""``dspark eval`` and ``dspark bench``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dspark_mini.cli import options
+from dspark_mini.cli.output import report
+
+if TYPE_CHECKING:
+    from dspark_mini.prompts import Prompt
+
+
+def evaluate(
+    target_name: options.TargetName = None,
+    drafters: options.DrafterNames = None,
+    files: options.PromptFiles = None,
+    per_domain: options.PerDomain = None,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+    save: options.Save = None,
+) -> None:
+    """Measure accepted length by domain, with 95% intervals over prompts."""
+    import pandas as pd
+
+    from dspark_mini import load_drafter, load_target
+    from dspark_mini.evaluation.acceptance import by_domain, full_block_run
+
+    prompts = checked_inputs(files, per_domain, save)
+    target = load_target(target_name, device, dtype)
+    loaded = {name: load_drafter(name, target) for name in drafters or ["dspark"]}
+    tables = {}
+    for name, drafter in loaded.items():
+        run = full_block_run(target, drafter, prompts, max_new_tokens, temperature, seed, True)
+        tables[name] = by_domain(prompts, run)
+    table = pd.concat(tables, names=["drafter"]).reset_index(0)
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    report(table, target, as_json, save, **settings)
+
+
+def bench(
+    target_name: options.TargetName = None,
+    drafters: options.DrafterNames = None,
+    files: options.PromptFiles = None,
+    per_domain: options.PerDomain = 4,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+    save: options.Save = None,
+) -> None:
+    """Time transformers, plain decoding and each drafter, one request at a time."""
+    from dspark_mini import load_drafter, load_target
+    from dspark_mini.evaluation.speed import our_decoders, race, transformers_decoders
+
+    prompts = checked_inputs(files, per_domain, save)
+    target = load_target(target_name, device, dtype)
+    loaded = {name: load_drafter(name, target) for name in drafters or ["dspark"]}
+    decoders = transformers_decoders(target) | our_decoders(target, loaded)
+    table = race(target, decoders, prompts, max_new_tokens, temperature, seed, progress=True)
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    report(table, target, as_json, save, prompts=len(prompts), **settings)
+
+
+def checked_inputs(
+    files: list[Path] | None, per_domain: int | None, save: Path | None
+) -> list["Prompt"]:
+    """The prompts to measure on, once it is known that the result can be saved."""
+    from dspark_mini.prompts import first_per_domain, read_prompts, shipped_prompts
+    from dspark_mini.storage import require_unused
+
+    if save is not None:
+        require_unused(save)
+    prompts = (
+        [p for file in files for p in read_prompts(file)] if files else shipped_prompts("test")
+    )
+    return first_per_domain(prompts, per_domain)

@@ -1,0 +1,37 @@
+"""Printing to a terminal."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dspark_mini.model.target import Target
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that prompt or model text cannot command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def report(
+    table: "pd.DataFrame", target: "Target", as_json: bool, save: Path | None, **settings: object
+) -> None:
+    """Print a measured table with its labels, and save it if asked."""
+    from dspark_mini.evaluation.records import labelled, write_table
+
+    full = labelled(table, target, **settings)
+    if as_json:
+        typer.echo(full.to_json(orient="records", indent=2))
+    else:
+        labels = full.drop(columns=table.columns).iloc[0]
+        typer.echo("Measured with " + "; ".join(f"{key} {value}" for key, value in labels.items()))
+        text = table.to_string(index=False, float_format="{:.2f}".format, na_rep="-")
+        typer.echo(printable(text))
+    if save is not None:
+        write_table(save, full.assign(command=shlex.join(["dspark", *sys.argv[1:]])))

@@ -1,0 +1,1 @@
+"""Measuring drafters: accepted length, speed and exactness."""

@@ -1,0 +1,26 @@
+"""Result tables on disk, each row labelled with where it came from."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from dspark_mini.model.device import describe_hardware, dtype_name
+from dspark_mini.model.target import Target
+from dspark_mini.storage import DATA, atomic
+
+
+def labelled(table: pd.DataFrame, target: Target, **settings: object) -> pd.DataFrame:
+    """Add columns for the target, precision, hardware and the given settings."""
+    where = {"target": Path(target.name).name, "dtype": dtype_name(target.dtype)}
+    return table.assign(**where, hardware=describe_hardware(target.device), **settings)
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Save a table as CSV, all or nothing."""
+    with atomic(path) as scratch:
+        table.to_csv(scratch, index=False, float_format="%.5g")
+
+
+def recorded(name: str) -> pd.DataFrame:
+    """A table from ``data/results``."""
+    return pd.read_csv(DATA / "results" / f"{name}.csv")

@@ -1,0 +1,1 @@
+"""Scripts that maintain the book. They are not part of the library."""
