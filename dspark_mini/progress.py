@@ -5,6 +5,18 @@ from typing import Any
 from tqdm import tqdm
 
 
+class PatientBar(tqdm):
+    """A bar for hub downloads that appears only if there is something to wait for."""
+
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 3})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        """Redraw, unless the bar is still hidden."""
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*args, **options)
+
+
 def progress_bar(label: str, total: int, unit: str, show: bool, done: int = 0) -> Any:
     """A bar on standard error with the time left. ``done`` counts work from an earlier run."""
     return tqdm(

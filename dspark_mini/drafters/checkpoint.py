@@ -1,8 +1,8 @@
 """Drafter folders: ``config.json`` and ``model.safetensors``, in DeepSpec's format or ours.
 
 Ours uses DeepSpec's keys and tensor names. It omits the target's embedding and output matrix,
-adds ``mask_embedding`` and an optional ``vocabulary``, and has a ``dspark_mini`` entry in the config
-with the format's version, the target's identity and how the drafter was trained.
+adds ``mask_embedding`` and an optional ``vocabulary``, and has a ``dspark_mini`` entry in the
+config with the format's version, the target's identity and how the drafter was trained.
 """
 
 from collections.abc import Mapping, Sequence

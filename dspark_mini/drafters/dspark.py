@@ -55,7 +55,7 @@ class BlockDrafter:
         layout = Layout(spans, cache.device)
         mask = cache.mask(layout, causal=False)
         attends = [partial(cache.attend, i, layout, mask) for i in range(len(cache.keys))]
-        block = self._frozen.block(self._anchors(sequences))
+        block = self._frozen.block(self._anchors(sequences), self.block_size)
         hidden = self._frozen.backbone(block.flatten(0, 1), layout.positions, attends).view_as(
             block
         )

@@ -25,19 +25,23 @@ def load_drafter(name: str | Path, target: Target) -> Drafter:
     """
     if name == "ngram":
         return NgramDrafter()
-    if name in TRAINED:
-        folder = shipped_folder(str(name), target) or trained_folder(str(name), target)
-        if not folder.is_dir():
-            raise DSparkError(
-                f"There is no {name} drafter for {target.name} yet. Make one with: "
-                f"dspark train --target {target.name} --drafter {name}"
-            )
-    else:
-        folder = find_folder(str(name), "drafter", [*TRAINED, "ngram"])
-    return BlockDrafter(load_model(folder, target))
+    return BlockDrafter(load_model(drafter_folder(name, target), target))
 
 
-def shipped_folder(kind: str, target: Target) -> Path | None:
+def drafter_folder(name: str | Path, target: Target) -> Path:
+    """The folder that :func:`load_drafter` reads for a drafter with weights."""
+    if name not in TRAINED:
+        return find_folder(str(name), "drafter", [*TRAINED, "ngram"])
+    folder = _shipped_folder(str(name), target) or trained_folder(str(name), target)
+    if not folder.is_dir():
+        raise DSparkError(
+            f"There is no {name} drafter for {target.name} yet. Make one with: "
+            f"dspark train --target {target.name} --drafter {name}"
+        )
+    return folder
+
+
+def _shipped_folder(kind: str, target: Target) -> Path | None:
     """The folder of the drafter that ships for exactly these target weights, if there is one."""
     for path in sorted(DATA.glob(f"drafters/*/{kind}/config.json")):
         if read_json(path)["dspark_mini"]["target_fingerprint"] == target.fingerprint:

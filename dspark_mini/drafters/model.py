@@ -60,7 +60,7 @@ class DraftModel(nn.Module):
         """``[S, D]`` the target's output rows for the draft vocabulary."""
         return self.target.head[self.vocabulary] if self.is_restricted else self.target.head
 
-    def block(self, anchors: Tensor) -> Tensor:
+    def block(self, anchors: Tensor, block_size: int) -> Tensor:
         """The backbone's input ``[..., K, D]`` for the anchor tokens ``[...]``."""
         embedded = self.target.embedding[anchors]
-        return make_block(embedded, self.backbone.mask_embedding, self.config.block_size)
+        return make_block(embedded, self.backbone.mask_embedding, block_size)

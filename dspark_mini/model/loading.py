@@ -13,6 +13,7 @@ from dspark_mini.model.target import Target
 from dspark_mini.model.tokenizer import Tokenizer
 from dspark_mini.model.transformer import Transformer
 from dspark_mini.model.weights import load_weights
+from dspark_mini.progress import PatientBar
 from dspark_mini.storage import DATA, read_json, read_tensors
 
 #: Short names, and the folder or hub id that each stands for.
@@ -78,7 +79,7 @@ def find_folder(source: str, kind: str, names: list[str]) -> Path:
 
     patterns = ["*config.json", "tokenizer*.json", "model*.safetensors*", "*.jinja"]
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        return Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=PatientBar))
     except Exception as error:  # the hub client's errors share no base class across versions
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DSparkError(

@@ -15,7 +15,7 @@ from dspark_mini.training.features import Example
 
 def packed_hidden(model: DraftModel, features: Tensor, slots: Slots) -> Tensor:
     """The backbone's states ``[B, A, K, D]`` for all blocks, given ``features [B, T, f * D]``."""
-    length, block_size = features.shape[1], model.config.block_size
+    length, block_size = features.shape[1], slots.positions.shape[-1]
     visible = packing_mask(slots.positions[..., 0], length, block_size)
 
     def attend(
@@ -26,7 +26,7 @@ def packed_hidden(model: DraftModel, features: Tensor, slots: Slots) -> Tensor:
 
     injected = model.backbone.inject(features, torch.arange(length, device=features.device))
     attends = [partial(attend, context) for context in injected]
-    block = model.block(slots.previous[..., 0])
+    block = model.block(slots.previous[..., 0], block_size)
     return model.backbone(block.flatten(1, 2), slots.positions.flatten(1), attends).view_as(block)
 
 

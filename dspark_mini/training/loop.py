@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.errors import DSparkError, require_integer
-from dspark_mini.training.anchors import label_slots, sample_anchors
+from dspark_mini.training.anchors import Slots, label_slots, sample_anchors
 from dspark_mini.training.features import Example, Examples, collate
 from dspark_mini.training.forward import draft_logits, packed_hidden, target_probs
 from dspark_mini.training.losses import draft_losses
@@ -21,20 +21,22 @@ from dspark_mini.training.start import feature_scale
 
 MICRO_BATCH_LOGITS = 2**23  #: A step is split so that about this many logits exist at once.
 
-Losses = Callable[[DraftModel, Example, Recipe, torch.Generator], dict[str, Tensor]]
+Losses = Callable[[DraftModel, Example, Slots, float], dict[str, Tensor]]
 
 
-def batch_losses(
-    model: DraftModel, batch: Example, recipe: Recipe, generator: torch.Generator
-) -> dict[str, Tensor]:
-    """Draw anchors in a batch, predict all their blocks in one pass, and score the predictions."""
-    anchors, valid = sample_anchors(batch.loss_mask, recipe.anchors, generator)
-    slots = label_slots(batch.tokens, batch.loss_mask, anchors, valid, model.config.block_size)
+def draw_slots(batch: Example, anchors: int, block_size: int, generator: torch.Generator) -> Slots:
+    """Place ``anchors`` blocks at random in each sequence of a batch."""
+    positions, valid = sample_anchors(batch.loss_mask, anchors, generator)
+    return label_slots(batch.tokens, batch.loss_mask, positions, valid, block_size)
+
+
+def batch_losses(model: DraftModel, batch: Example, slots: Slots, temperature: float) -> dict[str, Tensor]:
+    """Predict all the blocks of a batch in one pass, and score the predictions."""
     hidden = packed_hidden(model, batch.features, slots)
     logits, confidence_logits = draft_logits(model, hidden, slots)
     return draft_losses(
-        logits / recipe.temperature,
-        target_probs(model, batch, slots, recipe.temperature),
+        logits / temperature,
+        target_probs(model, batch, slots, temperature),
         model.index[slots.labels],
         confidence_logits,
         slots.weights,
@@ -81,12 +83,14 @@ def train(
             ]
             chosen.sort(key=lambda example: len(example.tokens))  # less padding
             generator, coefficients = seeded(seed, step), recipe.loss_weights_at(step, steps)
+            anchors, block_size = recipe.blocks_at(step, steps, model.config.block_size)
             report: dict[str, float] = defaultdict(float)
             for start in range(0, len(chosen), micro_size):
                 batch = collate(chosen[start : start + micro_size], device)
                 batch = replace(batch, features=batch.features * scale.type_as(batch.features))
+                slots = draw_slots(batch, anchors, block_size, generator)
                 with optimizer.autocast():
-                    terms = losses(model, batch, recipe, generator)
+                    terms = losses(model, batch, slots, recipe.temperature)
                 used = [
                     weight * terms[name] for name, weight in coefficients.items() if name in terms
                 ]

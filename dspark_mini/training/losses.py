@@ -28,10 +28,11 @@ def draft_losses(
     Returns:
         Scalars under ``"ce"``, ``"soft_ce"``, ``"l1"`` and, with its head, ``"confidence"``.
     """
-    log_probs, size = logits.float().log_softmax(-1), logits.shape[-1]
+    logits, size = logits.float(), logits.shape[-1]
+    probs, log_probs = logits.softmax(-1), logits.log_softmax(-1)
     label_log_prob = log_probs.gather(-1, labels.clamp(max=size - 1)[..., None])[..., 0]
     # Outside the draft vocabulary q is 0, so all of p's mass there adds to the distance.
-    l1 = (log_probs.exp() - target_probs).abs().sum(-1) + 1 - target_probs.sum(-1)
+    l1 = (probs - target_probs).abs().sum(-1) + 1 - target_probs.sum(-1)
     per_slot = {
         "ce": -label_log_prob * (labels < size),
         "soft_ce": -(target_probs * log_probs).sum(-1),

@@ -15,7 +15,7 @@ from dspark_mini.storage import digest, home, require_unused
 from dspark_mini.training.features import FeatureCache
 from dspark_mini.training.loop import train
 from dspark_mini.training.recipe import Recipe
-from dspark_mini.training.responses import RESPONSE_TOKENS, gather_responses, shipped_responses
+from dspark_mini.training.responses import RESPONSE_TOKENS, gather_responses
 from dspark_mini.training.start import frequent_tokens, new_model
 
 
@@ -53,14 +53,7 @@ def train_drafter(
             raise DSparkError(f"In the prompt that starts {prompt.text[:40]!r}: {error}") from None
     folder.parent.mkdir(parents=True, exist_ok=True)
 
-    known = shipped_responses(target) if response_tokens == RESPONSE_TOKENS else []
-    answers = {response.prompt: response for response in known}
-    unanswered = [prompt for prompt in prompts if prompt not in answers]
-    answers |= {
-        r.prompt: r for r in gather_responses(target, unanswered, response_tokens, progress)
-    }
-    responses = [answers[prompt] for prompt in prompts]
-
+    responses = gather_responses(target, prompts, response_tokens, progress)
     examples = FeatureCache(
         target, responses, config.feature_layers, recipe.temperature, home() / "features", progress
     )

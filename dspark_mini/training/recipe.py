@@ -27,6 +27,7 @@ class Recipe:
         temperature: Divides both models' logits in the losses.
         soft_share: The share of steps, at the start, that use the soft cross-entropy.
         l1_weight: After those, the draft loss is this much L1, and the rest cross-entropy.
+        short_share: The share of steps, at the start, that train more blocks of only three slots.
     """
 
     layers: int = 2
@@ -45,6 +46,7 @@ class Recipe:
     temperature: float = 0.7
     soft_share: float = 0.7
     l1_weight: float = 0.9
+    short_share: float = 0.5
 
     def __post_init__(self) -> None:
         for name in ("layers", "rank", "batch_size", "anchors"):
@@ -68,6 +70,11 @@ class Recipe:
             done = (step - warmup_steps) / (steps - warmup_steps)
             return self.learning_rate * (1 + math.cos(math.pi * done)) / 2
         return self.learning_rate * min(1, (1 - step / steps) / 0.6)
+
+    def blocks_at(self, step: int, steps: int, block_size: int) -> tuple[int, int]:
+        """Blocks per sequence and slots per block. Short blocks spend the same work on early slots."""
+        size = min(3, block_size) if step < self.short_share * steps else block_size
+        return self.anchors * block_size // size, size
 
     def loss_weights_at(self, step: int, steps: int) -> dict[str, float]:
         """The coefficient of each term of :func:`~dspark_mini.training.losses.draft_losses`."""
@@ -93,6 +100,7 @@ PAPER = Recipe(
     cosine=True,
     temperature=1,
     soft_share=0,
+    short_share=0,
 )
 
 

@@ -34,7 +34,7 @@ def remake_prompts(target: Target, path: Path, batches: int = PROMPT_BATCHES) ->
 def remake_corpus(target: Target, path: Path) -> int:
     """Have ``target`` answer every shipped prompt, and return the number of response tokens."""
     require_unused(path)
-    responses = gather_responses(target, shipped_prompts(), progress=True)
+    responses = gather_responses(target, shipped_prompts(), progress=True, afresh=True)
     write_responses(path, target, responses)
     return sum(len(response.token_ids) for response in responses)
 

@@ -42,11 +42,19 @@ def gather_responses(
     prompts: Sequence[Prompt],
     max_new_tokens: int = RESPONSE_TOKENS,
     progress: bool = False,
+    afresh: bool = False,
 ) -> list[Response]:
-    """Like :func:`respond`, but saved batch by batch, so that a second call carries on."""
-    found = {}
-    with progress_bar("responses", len(prompts), "prompt", progress) as bar:
-        for batch in batches(prompts):
+    """Like :func:`respond`, but saved batch by batch, so that a second call carries on.
+
+    A prompt that the shipped corpus has answered is not answered again, unless ``afresh``.
+    """
+    known = [] if afresh or max_new_tokens != RESPONSE_TOKENS else shipped_responses(target)
+    found = {response.prompt: response for response in known}
+    todo = [prompt for prompt in prompts if prompt not in found]
+    with progress_bar(
+        "responses", len(prompts), "prompt", progress, len(prompts) - len(todo)
+    ) as bar:
+        for batch in batches(todo):
             responses = saved_batch(target, batch, max_new_tokens)
             found.update({response.prompt: response for response in responses})
             bar.update(len(batch))

@@ -66,7 +66,6 @@ def new_model(
     backbone.mask_embedding += target.embedding.float().mean(0)
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
-        backbone.norm.weight.copy_(target.network.norm.weight)
         for name, weight in backbone.named_parameters():
             if "o_proj" in name or "down_proj" in name:
                 nn.init.zeros_(weight)

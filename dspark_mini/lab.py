@@ -1,0 +1,70 @@
+"""What a chapter's setup cell opens: a target, held-out prompts and the running scoreboard."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from IPython.display import HTML
+
+from dspark_mini.completion import Completion
+from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.engine import Engine
+from dspark_mini.evaluation.speed import our_decoders, race
+from dspark_mini.model.device import describe_hardware, dtype_name
+from dspark_mini.model.loading import load_target
+from dspark_mini.prompts import Prompt, Split, shipped_prompts
+from dspark_mini.training.responses import Response, gather_responses
+from dspark_mini.viz.plots import show_table
+
+
+class Lab:
+    """Loads a target, as :func:`~dspark_mini.load_target` does, and says which.
+
+    Attributes:
+        target: The target.
+        measured: The label for anything measured in this lab.
+    """
+
+    def __init__(self, target: str | None = None) -> None:
+        self.target = load_target(target)
+        name, hardware = Path(self.target.name).name, describe_hardware(self.target.device)
+        self.measured = f"Measured on {name} in {dtype_name(self.target.dtype)} ({hardware})."
+        print(f"Target: {name}, {dtype_name(self.target.dtype)}, on {hardware}")
+
+    def prompts(self, per_domain: int) -> list[Prompt]:
+        """Math, code and chat prompts from the test split, which nothing was trained on."""
+        return shipped_prompts("test", per_domain)
+
+    def plain_completions(self, per_domain: int = 3) -> list[Completion]:
+        """The target's own 64-token responses to :meth:`prompts`, the same in every chapter."""
+        return Engine(self.target).generate([p.text for p in self.prompts(per_domain)], 64)
+
+    def responses(self, split: Split, count: int) -> list[Response]:
+        """Training responses to ``count`` prompts of a split, spread evenly over it."""
+        prompts = shipped_prompts(split)
+        prompts = prompts[:: max(1, len(prompts) // count)][:count]
+        return gather_responses(self.target, prompts)
+
+    def scoreboard(self, drafters: Mapping[str, Drafter | Engine]) -> HTML:
+        """Race plain decoding and the given drafters on the same nine prompts."""
+        table = race(self.target, our_decoders(self.target, drafters), self.prompts(3), 96)
+        speed = "{0.tokens_per_s:.0f} ({0.low:.0f} to {0.high:.0f})".format
+        table["tokens/s (95% interval)"] = [speed(row) for row in table.itertuples()]
+        table = table[["decoder", "accepted_length", "tokens/s (95% interval)", "speedup"]]
+        note = "Nine test prompts, one at a time, up to 96 tokens at temperature 0.7."
+        return show_table(table, f"{self.measured} {note}")
+
+
+def check(answer: Any, expected: Any) -> bool:
+    """Say whether an exercise's answer is right, without stopping the notebook."""
+    if answer is None:
+        print("Not attempted yet.")
+        return False
+    try:
+        torch.testing.assert_close(answer, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
+    except (AssertionError, TypeError):
+        print(f"Not yet: expected {expected}, got {answer}.")
+        return False
+    print("Correct.")
+    return True

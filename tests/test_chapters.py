@@ -1,0 +1,64 @@
+"""The committed notebooks: in step with the library, executed, and complete."""
+
+import json
+import re
+
+import nbformat
+import pytest
+
+from tools.notebooks import CHAPTERS, definition, origin
+
+NOTEBOOKS = {path.stem: nbformat.read(path, as_version=4) for path in CHAPTERS}
+NUMBERED = [name for name in NOTEBOOKS if name[0].isdigit()]
+
+#: What each chapter builds in view.
+CORE = {
+    1: ["DecoderLayer", "plain_decode"],
+    2: ["accept_prefix", "residual", "verify", "speculative_decode", "lookup", "NgramDrafter"],
+    3: ["fork_at", "second_slot_acceptance"],
+    4: ["make_block", "Backbone", "sample_in_parallel"],
+    5: ["label_slots", "packing_mask", "packed_hidden", "draft_losses", "batch_losses"],
+    6: ["MarkovHead", "sample_in_order", "RNNHead"],
+}
+
+
+def code_cells(name):
+    return [cell for cell in NOTEBOOKS[name].cells if cell.cell_type == "code"]
+
+
+def tagged(name, tag):
+    return [cell for cell in code_cells(name) if tag in cell.metadata.get("tags", [])]
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_definition_cells_equal_the_library(name):
+    cells = [cell for cell in code_cells(name) if origin(cell)]
+    assert [origin(cell).split(".")[-1] for cell in cells] == CORE[int(name[:2])]
+    for cell in cells:
+        assert cell.source == definition(origin(cell)), "Out of step: run `make sync`."
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_nothing_is_imported_before_the_chapter_that_builds_it(name):
+    code = "\n".join(cell.source for cell in code_cells(name))
+    imports = re.findall(r"from dspark_mini\S* import (\([^)]*\)|.*)", code)
+    unbuilt = {core for number, names in CORE.items() if number >= int(name[:2]) for core in names}
+    assert not unbuilt & set(re.findall(r"\w+", " ".join(imports)))
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_anatomy(name):
+    assert [cell.source for cell in tagged(name, "setup")] == [code_cells(NUMBERED[0])[0].source]
+    assert len(tagged(name, "solution")) == 3 and tagged(name, "live")
+    assert not tagged(name, "skip-execution")
+    assert 'type=\\"range\\"' in json.dumps(NOTEBOOKS[name])
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_outputs_are_from_one_clean_run(name):
+    cells = code_cells(name)
+    counts = [cell.execution_count for cell in cells]
+    assert counts == list(range(1, len(cells) + 1)), "Run `make book TARGET=smollm2-135m`."
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert "jupyter.widget" not in json.dumps(outputs)

@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import pandas as pd
+import pytest
+from conftest import PARITY
+from typer.testing import CliRunner
+
+from dspark_mini import Engine, load_drafter
+from dspark_mini.cli import app, main
+from dspark_mini.cli.output import printable
+
+MINI = ["--target", "qwen3-mini", "--dtype", "float32", "--device", "cpu"]
+
+
+def run(*arguments, **options):
+    result = CliRunner().invoke(app, [*map(str, arguments), *MINI], catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_generate_streams_what_the_library_returns(mini):
+    [expected] = Engine(mini, load_drafter("dspark", mini)).generate(["Hi"], 40, temperature=0)
+    command = ["generate", "Hi", "--max-new-tokens", 40, "--temperature", 0]
+    result = run(*command)
+    assert result.stdout == expected.text + "\n"
+    assert "accepted length" in result.stderr and "tokens/s" in result.stderr
+    assert "\x1b[32m" in run(*command, color=True, env={"NO_COLOR": None}).stdout
+    plain = json.loads(run(*command, "--drafter", "none", "--json").stdout)
+    assert plain["token_ids"] == expected.token_ids
+
+
+def test_train_then_eval_on_the_users_prompts(tmp_path):
+    prompts, out, table = tmp_path / "mine.txt", tmp_path / "drafter", tmp_path / "table.csv"
+    prompts.write_text("".join(f"What is {i} + {i}?\n" for i in range(8)))
+    common = ["--prompts", prompts, "--max-new-tokens", 24]
+    result = run("train", *common, "--steps", 2, "--layers", 1, "--head", "rnn", "--out", out)
+    assert all(stage in result.stderr for stage in ("responses", "features", "training"))
+
+    result = run("eval", *common, "--drafter", out, "--drafter", "dspark", "--json", "--save", table)
+    rows = json.loads(result.stdout)
+    assert [row["domain"] for row in rows] == ["mine", "mean"] * 2
+    assert rows[0]["accepted_length"] < rows[2]["low"] <= rows[2]["accepted_length"]
+    assert set(pd.read_csv(table).target) == {"qwen3-mini"}
+
+
+def test_bench_reports_every_contestant():
+    lines = run("bench", "--per-domain", 1, "--max-new-tokens", 4).stdout.splitlines()
+    assert "qwen3-mini" in lines[0]
+    assert [line.split()[0] for line in lines[2:]] == ["transformers", "transformers,", "plain", "dspark"]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["generate", "", *MINI], "empty"),
+        (["generate", "word " * 5000, *MINI], "too long"),
+        (["generate", "\udcff", *MINI], "not valid Unicode"),
+        (["generate", "Hi", "--top-p", "2", *MINI], "top_p"),
+        (["generate", "Hi", "--drafter", PARITY / "dflash", *MINI], "another target"),
+        (["generate", "Hi", "--target", "smollm2-135m"], "could not be downloaded.*qwen3-mini"),
+        (["generate", "Hi", "--target", "typo"], "no target 'typo'"),
+        (["generate", "Hi", "--dtype", "int8"], "dtype"),
+        (["generate", "Hi", "--device", "cuda:99"], "no such GPU"),
+        (["eval", "--prompts", "absent.jsonl", *MINI], "no prompt file"),
+        (["train", "--out", PARITY / "dflash", *MINI], "already exists"),
+        (["train", "--drafter", "ngram", *MINI], "can be trained"),
+        (["train", "--block-size", "0", *MINI], "block_size"),
+    ],
+)
+def test_bad_input_gives_one_line(monkeypatch, arguments, message):
+    def unreachable(*args, **options):
+        raise ConnectionError("no route\nand a long story")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    monkeypatch.setattr(sys, "argv", ["dspark", *map(str, arguments)])
+    with pytest.raises(SystemExit, match=f"Error: .*{message}") as stopped:
+        main()
+    assert "\n" not in stopped.value.code
+
+
+def test_model_text_cannot_command_the_terminal():
+    assert printable("a\x1b[2J\r\n\té") == "a\\x1b[2J\\r\n\té"
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, dspark_mini.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

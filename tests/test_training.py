@@ -1,0 +1,184 @@
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dspark_mini import DSparkError, load_drafter, load_target
+from dspark_mini.prompts import Prompt, shipped_prompts
+from dspark_mini.training import features, optimizer, responses
+from dspark_mini.training.anchors import label_slots, sample_anchors
+from dspark_mini.training.features import FeatureCache, cache_bytes, collate, make_example
+from dspark_mini.training.forward import packed_hidden, target_probs
+from dspark_mini.training.loop import batch_losses, draw_slots, train
+from dspark_mini.training.optimizer import batch_indices, seeded
+from dspark_mini.training.pipeline import train_drafter
+from dspark_mini.training.pretrain import conversation, pretrain_mini
+from dspark_mini.training.prompt_writer import write_prompts
+from dspark_mini.training.recipe import PAPER, SMALL_BUDGET
+from dspark_mini.training.responses import Response, respond
+from dspark_mini.training.start import draft_config, frequent_tokens, new_model
+
+QUICK = replace(SMALL_BUDGET, layers=1, batch_size=4, anchors=6, draft_vocabulary=300, rank=16)
+YES = torch.tensor([[True]])
+
+
+@pytest.fixture(scope="module")
+def data(mini):
+    written = respond(mini, shipped_prompts("train", 4), 40)
+    config = draft_config("dspark", mini, QUICK)
+    examples = [make_example(mini, r, config.feature_layers, QUICK.temperature) for r in written]
+    vocabulary = frequent_tokens(written, QUICK.draft_vocabulary, mini.config.vocab_size)
+    return SimpleNamespace(responses=written, config=config, examples=examples, vocabulary=vocabulary)
+
+
+def test_labels_previous_tokens_and_weights():
+    tokens = torch.arange(10, 16)[None]
+    slots = label_slots(tokens, tokens > 0, torch.tensor([[1]]), YES, 3)
+    assert slots.labels.flatten().tolist() == [12, 13, 14]
+    assert slots.previous.flatten().tolist() == [11, 12, 13]
+    assert slots.weights.flatten().tolist() == pytest.approx([1, 0.779, 0.607], abs=1e-3)
+
+
+@pytest.mark.parametrize("length", [40, 50])
+def test_the_loss_mask_is_read_at_the_label(length):
+    tokens = torch.arange(length)[None]
+    slots = label_slots(tokens, (tokens >= 8) & (tokens <= 39), torch.tensor([[37]]), YES, 4)
+    assert (slots.weights > 0).flatten().tolist() == [1, 1, 0, 0]
+
+
+def test_anchors_are_distinct_and_inside_the_response():
+    mask = torch.tensor([[0, 0, 1, 1, 1, 0, 1, 1], [0, 1, 1, 0, 0, 0, 0, 0]]).bool()
+    anchors, valid = sample_anchors(mask, 5, seeded(0))
+    assert [sorted(a[v].tolist()) for a, v in zip(anchors, valid, strict=True)] == [[2, 3, 6], [1]]
+
+
+def test_the_mask_covers_exactly_the_generated_ids(data):
+    for response, example in zip(data.responses, data.examples, strict=True):
+        assert example.tokens[example.loss_mask].tolist() == response.token_ids
+
+
+def test_a_block_sees_neither_its_anchors_features_nor_other_blocks(mini, data):
+    model, batch = load_drafter("dspark", mini).model, collate(data.examples[:1])
+
+    def first_block(features, other_anchor):
+        anchors = torch.tensor([[20, other_anchor]])
+        slots = label_slots(batch.tokens, batch.loss_mask, anchors, anchors > 0, 7)
+        return packed_hidden(model, features, slots)[0, 0]
+
+    def changed_from(position):
+        return batch.features + (torch.arange(batch.tokens.shape[1]) >= position)[:, None]
+
+    original = first_block(batch.features, 18)
+    assert torch.equal(original, first_block(changed_from(20), 23))
+    assert not torch.equal(original, first_block(changed_from(19), 18))
+
+
+def test_dummy_blocks_give_finite_gradients(mini, data):
+    short = replace(data.responses[0], token_ids=data.responses[0].token_ids[:3])
+    batch = collate([make_example(mini, short, data.config.feature_layers, 0.7), data.examples[1]])
+    model = new_model(data.config, mini, PAPER, data.examples, data.vocabulary)
+    slots = draw_slots(batch, 8, 7, seeded(0))
+    assert (slots.weights[0].sum(-1) == 0).sum() == 6
+    sum(batch_losses(model, batch, slots, 0.7).values()).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_a_draft_vocabulary_keeps_the_targets_full_normalisation(mini, data):
+    model = new_model(data.config, mini, QUICK, data.examples, data.vocabulary)
+    batch = collate(data.examples[:1])
+    slots = draw_slots(batch, 5, 1, seeded(0))
+    full = (mini.logits(batch.hidden[0, slots.positions[0]]) / 0.7).softmax(-1)
+    probs = target_probs(model, batch, slots, 0.7)[0]
+    torch.testing.assert_close(probs, full[..., data.vocabulary], atol=1e-4, rtol=1e-3)
+    assert probs.sum(-1).min() < 0.999
+
+
+@pytest.mark.parametrize("recipe", [QUICK, replace(PAPER, batch_size=4, temperature=0.7)])
+def test_training_lowers_every_loss(mini, data, recipe):
+    model = new_model(data.config, mini, recipe, data.examples, data.vocabulary)
+    history = train(model, data.examples, replace(recipe, anchors=6), 30)
+    assert all(history[-1][term] < history[0][term] for term in ("ce", "soft_ce", "l1"))
+
+
+def test_each_epoch_visits_every_example_once():
+    visits = [i for step in range(7) for i in batch_indices(7, 3, step, seed=0)]
+    assert [sorted(visits[i : i + 7]) for i in (0, 7, 14)] == [list(range(7))] * 3
+    assert visits[:7] != visits[7:14]
+
+
+def interrupt(monkeypatch, owner, name, after):
+    """Make ``owner.name`` raise KeyboardInterrupt on one call, and count all its calls."""
+    original, calls = getattr(owner, name), []
+
+    def wrapper(*args, **options):
+        calls.append(1)
+        if len(calls) == after + 1:
+            raise KeyboardInterrupt
+        return original(*args, **options)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return calls
+
+
+def test_a_run_killed_at_every_stage_ends_with_the_same_weights(mini, tmp_path, monkeypatch):
+    monkeypatch.setattr(responses, "BATCH", 4)
+    monkeypatch.setattr(features, "SHARD", 4)
+    monkeypatch.setattr(optimizer, "SAVE_SECONDS", 0)
+    config, prompts = draft_config("dspark", mini, QUICK), shipped_prompts("train", 4)
+
+    def run(name):
+        monkeypatch.setenv("DSPARK_HOME", str(tmp_path / f"{name}-home"))
+        return train_drafter(mini, config, prompts, QUICK, tmp_path / name, 10, response_tokens=16)
+
+    unbroken = run("unbroken")
+    generating = interrupt(monkeypatch, responses, "respond", after=2)
+    caching = interrupt(monkeypatch, features, "make_example", after=8)
+    stepping = interrupt(monkeypatch, optimizer.Optimizer, "step", after=6)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            run("broken")
+        assert not (tmp_path / "broken").exists()
+
+    assert run("broken") == unbroken
+    assert [len(generating), len(caching), len(stepping)] == [3 + 1, 12 + 1, 10 + 1]
+    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")]
+    assert saved[0] == saved[1]
+
+
+def test_held_out_prompts_are_never_trained_on(mini, tmp_path):
+    config = draft_config("dflash", mini, QUICK)
+    with pytest.raises(DSparkError, match="held-out"):
+        train_drafter(mini, config, shipped_prompts("test", 2), QUICK, tmp_path / "out")
+
+
+def test_the_cache_is_announced_and_checked_before_writing(mini, data, tmp_path, monkeypatch, capsys):
+    assert round(cache_bytes(10**6, 6, 1024) / 1e9, 1) == 12.3
+    cache = FeatureCache(mini, data.responses, data.config.feature_layers, 0.7, tmp_path, True)
+    assert "GB of features" in capsys.readouterr().err
+    assert torch.equal(cache[5].features, data.examples[5].features)
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(DSparkError, match="GB free"):
+        FeatureCache(mini, data.responses, [0], 0.7, tmp_path / "full")
+    assert not list((tmp_path / "full").iterdir())
+
+
+def test_a_response_file_belongs_to_one_target(mini, tmp_path):
+    path, written = tmp_path / "r.jsonl.gz", [Response(Prompt("Hi", "chat"), [1, 2])]
+    responses.write_responses(path, mini, written)
+    assert responses.read_responses(path, mini.fingerprint) == written
+    assert responses.read_responses(path, "another") == []
+
+
+def test_a_model_writes_prompts(mini):
+    prompts = write_prompts(mini, seed=1)
+    assert len({p.text for p in prompts}) > 50 and not any("<|im" in p.text for p in prompts)
+
+
+def test_pretraining_makes_a_target_that_loads(tmp_path):
+    texts = [conversation(f"Count to {i}.", "one two three", True) for i in range(20)]
+    loss = pretrain_mini(texts, texts[:2], 12, tmp_path / "mini")
+    target = load_target(tmp_path / "mini")
+    assert loss < 4 and texts[0].startswith(target.tokenizer.chat_text("Count to 0."))
