@@ -16,7 +16,9 @@ MINI = ["--target", "qwen3-mini", "--dtype", "float32", "--device", "cpu"]
 
 
 def run(*arguments, **options):
-    result = CliRunner().invoke(app, [*map(str, arguments), *MINI], catch_exceptions=False, **options)
+    result = CliRunner().invoke(
+        app, [*map(str, arguments), *MINI], catch_exceptions=False, **options
+    )
     assert result.exit_code == 0, result.output
     return result
 
@@ -39,7 +41,9 @@ def test_train_then_eval_on_the_users_prompts(tmp_path):
     result = run("train", *common, "--steps", 2, "--layers", 1, "--head", "rnn", "--out", out)
     assert all(stage in result.stderr for stage in ("responses", "features", "training"))
 
-    result = run("eval", *common, "--drafter", out, "--drafter", "dspark", "--json", "--save", table)
+    result = run(
+        "eval", *common, "--drafter", out, "--drafter", "dspark", "--json", "--save", table
+    )
     rows = json.loads(result.stdout)
     assert [row["domain"] for row in rows] == ["mine", "mean"] * 2
     assert rows[0]["accepted_length"] < rows[2]["low"] <= rows[2]["accepted_length"]
@@ -49,7 +53,12 @@ def test_train_then_eval_on_the_users_prompts(tmp_path):
 def test_bench_reports_every_contestant():
     lines = run("bench", "--per-domain", 1, "--max-new-tokens", 4).stdout.splitlines()
     assert "qwen3-mini" in lines[0]
-    assert [line.split()[0] for line in lines[2:]] == ["transformers", "transformers,", "plain", "dspark"]
+    assert [line.split()[0] for line in lines[2:]] == [
+        "transformers",
+        "transformers,",
+        "plain",
+        "dspark",
+    ]
 
 
 @pytest.mark.parametrize(

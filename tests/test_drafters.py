@@ -62,7 +62,10 @@ def test_float16_survives_huge_features(mini):
         drafter = load_drafter("dspark", target)
         drafter.model.backbone.fc.weight.data *= 100  # the norm undoes this, unless it overflows
         drafter = type(drafter)(drafter.model)
-        output, cache = target.read(tokens[:-1], None, drafter.feature_layers), drafter.new_cache(64, 1)
+        output, cache = (
+            target.read(tokens[:-1], None, drafter.feature_layers),
+            drafter.new_cache(64, 1),
+        )
         output.features[0, ::7] = 1e4
         drafter.observe(cache, TargetOutput(output.hidden, output.features, output.layout))
         logits.append(drafter.propose(cache, {0: tokens})[1].float())

@@ -83,6 +83,8 @@ def test_the_same_test_catches_a_biased_verifier(mini, monkeypatch, fault):
     if fault == "redraws from p":
         monkeypatch.setattr(dspark_mini.verify, "residual", lambda p, q, support: p)
     else:
-        monkeypatch.setattr(dspark_mini.verify, "accept_prefix", lambda p, q, u: honest(2 * p, q, u))
+        monkeypatch.setattr(
+            dspark_mini.verify, "accept_prefix", lambda p, q, u: honest(2 * p, q, u)
+        )
     prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
     assert sampled_fit(mini, load_drafter("dspark", mini), prompt, temperature=1, top_k=3)[0] < 1e-6

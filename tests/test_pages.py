@@ -44,7 +44,9 @@ def test_page(browser, source):
         pictures = []
         for key in ("Home", "ArrowRight"):
             stepper.locator("input").press(key)
-            pictures.append(stepper.locator(".frame:visible > :not(:first-child)").last.screenshot())
+            pictures.append(
+                stepper.locator(".frame:visible > :not(:first-child)").last.screenshot()
+            )
         assert pictures[0] != pictures[1]
 
     page.set_viewport_size({"width": 375, "height": 700})

@@ -38,7 +38,9 @@ def test_logits_and_features_match_transformers(family, tied, tmp_path):
     expected = model(tokens, output_hidden_states=True)
     features = torch.cat([expected.hidden_states[j + 1][0] for j in (-1, 0, 2)], -1)
     torch.testing.assert_close(output.features, features, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(target.logits(output.hidden), expected.logits[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        target.logits(output.hidden), expected.logits[0], atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("layers", [[5], [2, 1], [1, 1], [-2]])

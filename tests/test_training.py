@@ -30,7 +30,9 @@ def data(mini):
     config = draft_config("dspark", mini, QUICK)
     examples = [make_example(mini, r, config.feature_layers, QUICK.temperature) for r in written]
     vocabulary = frequent_tokens(written, QUICK.draft_vocabulary, mini.config.vocab_size)
-    return SimpleNamespace(responses=written, config=config, examples=examples, vocabulary=vocabulary)
+    return SimpleNamespace(
+        responses=written, config=config, examples=examples, vocabulary=vocabulary
+    )
 
 
 def test_labels_previous_tokens_and_weights():
@@ -143,7 +145,9 @@ def test_a_run_killed_at_every_stage_ends_with_the_same_weights(mini, tmp_path, 
 
     assert run("broken") == unbroken
     assert [len(generating), len(caching), len(stepping)] == [3 + 1, 12 + 1, 10 + 1]
-    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")]
+    saved = [
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")
+    ]
     assert saved[0] == saved[1]
 
 
@@ -153,7 +157,9 @@ def test_held_out_prompts_are_never_trained_on(mini, tmp_path):
         train_drafter(mini, config, shipped_prompts("test", 2), QUICK, tmp_path / "out")
 
 
-def test_the_cache_is_announced_and_checked_before_writing(mini, data, tmp_path, monkeypatch, capsys):
+def test_the_cache_is_announced_and_checked_before_writing(
+    mini, data, tmp_path, monkeypatch, capsys
+):
     assert round(cache_bytes(10**6, 6, 1024) / 1e9, 1) == 12.3
     cache = FeatureCache(mini, data.responses, data.config.feature_layers, 0.7, tmp_path, True)
     assert "GB of features" in capsys.readouterr().err

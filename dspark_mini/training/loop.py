@@ -30,7 +30,9 @@ def draw_slots(batch: Example, anchors: int, block_size: int, generator: torch.G
     return label_slots(batch.tokens, batch.loss_mask, positions, valid, block_size)
 
 
-def batch_losses(model: DraftModel, batch: Example, slots: Slots, temperature: float) -> dict[str, Tensor]:
+def batch_losses(
+    model: DraftModel, batch: Example, slots: Slots, temperature: float
+) -> dict[str, Tensor]:
     """Predict all the blocks of a batch in one pass, and score the predictions."""
     hidden = packed_hidden(model, batch.features, slots)
     logits, confidence_logits = draft_logits(model, hidden, slots)

@@ -15,7 +15,7 @@ class Recipe:
         feature_depths: Where to tap the target, as fractions of its depth.
         rank: The sequential head's width.
         draft_vocabulary: How many of the most frequent tokens can be drafted. ``None`` is all.
-        informed_start: Whether the weights start from what the target knows, or at random.
+        informed_start: Whether the weights start from informed guesses, or at random.
         batch_size: Sequences per step.
         anchors: Blocks per sequence.
         epochs: Passes over the sequences, unless the number of steps is given.
@@ -37,7 +37,7 @@ class Recipe:
     informed_start: bool = True
     batch_size: int = 16
     anchors: int = 32
-    epochs: float = 3
+    epochs: float = 2.5
     muon: bool = True
     learning_rate: float = 3e-3
     weight_decay: float = 0.1
@@ -72,7 +72,7 @@ class Recipe:
         return self.learning_rate * min(1, (1 - step / steps) / 0.6)
 
     def blocks_at(self, step: int, steps: int, block_size: int) -> tuple[int, int]:
-        """Blocks per sequence and slots per block. Short blocks spend the same work on early slots."""
+        """Blocks per sequence, and slots per block. The total number of slots stays the same."""
         size = min(3, block_size) if step < self.short_share * steps else block_size
         return self.anchors * block_size // size, size
 

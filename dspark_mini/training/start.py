@@ -1,5 +1,6 @@
 """An untrained drafter: its shape, its vocabulary and its first weights."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,7 @@ from dspark_mini.drafters.loading import TRAINED
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
-from dspark_mini.training.features import Examples
+from dspark_mini.training.features import Example, Examples
 from dspark_mini.training.recipe import Recipe
 from dspark_mini.training.responses import Response
 
@@ -45,7 +46,7 @@ def feature_scale(examples: Examples) -> Tensor:
     Late layers and a few outlier channels are many times larger than the rest, and would drown
     them. The first token is left out: models park enormous values there.
     """
-    rows = torch.cat([examples[i].features[1:] for i in range(min(32, len(examples)))]).float()
+    rows = torch.cat([example.features[1:] for example in _sample(examples)]).float()
     return 2 ** -rows.square().mean(0).sqrt().clamp(min=1e-4).log2().round()
 
 
@@ -66,12 +67,45 @@ def new_model(
     backbone.mask_embedding += target.embedding.float().mean(0)
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
+        backbone.norm.weight.fill_(0.3)  # small logits, so that early mistakes are mild
         for name, weight in backbone.named_parameters():
             if "o_proj" in name or "down_proj" in name:
                 nn.init.zeros_(weight)
+        _favour_recent_context(model, examples)
         if model.markov_head is not None:
             start_codes(model.markov_head.markov_w1, target.embedding[model.vocabulary])
     return model
+
+
+def _favour_recent_context(model: DraftModel, examples: Examples) -> None:
+    """Start two thirds of the heads off looking at the latest context, which is slow to learn.
+
+    If queries and keys share a constant vector in RoPE's fast-turning components, their product
+    falls with distance. The projections have no bias, so their mean input supplies the constant.
+    """
+    backbone, stack, device = model.backbone, model.config.stack, model.target.device
+    sample = _sample(examples)
+    features = torch.cat([example.features[1:] for example in sample]).to(device, torch.float32)
+    embedded = model.target.embedding[torch.cat([example.tokens for example in sample]).to(device)]
+    mean_query, mean_key = (
+        backbone.hidden_norm(x).mean(0) for x in (embedded, backbone.fc(features))
+    )
+
+    constant = (
+        3.5 * (torch.arange(stack.head_dim, device=device) < stack.head_dim * 3 / 16)[:, None]
+    )
+    heads, kv_heads = stack.num_attention_heads, math.ceil(stack.num_key_value_heads * 2 / 3)
+    for layer in backbone.layers:
+        weight = layer.get_parameter("qkv_proj.weight").view(-1, stack.head_dim, stack.hidden_size)
+        queries = weight[: kv_heads * heads // stack.num_key_value_heads]
+        queries += constant * mean_query / mean_query.square().sum()
+        weight[heads : heads + kv_heads] += constant * mean_key / mean_key.square().sum()
+        for norm in ("q_norm", "k_norm"):
+            layer.get_parameter(f"{norm}.weight").fill_(1.6)  # sharp enough for distance to tell
+
+
+def _sample(examples: Examples) -> list[Example]:
+    return [examples[i] for i in range(0, len(examples), math.ceil(len(examples) / 32))]
 
 
 @torch.no_grad()
