@@ -15,7 +15,9 @@ endif
 
 # Everything that needs no network. The models are tiny, so two workers of one thread are fastest.
 test: lint
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 DSPARK_TARGET=qwen3-mini $(NBMAKE) -n 2 -q tests book
+	rm -rf _build/test-home
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 DSPARK_TARGET=qwen3-mini DSPARK_HOME=$(CURDIR)/_build/test-home \
+		$(NBMAKE) -n 2 -q tests book
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,11 +17,13 @@ class Round:
         guesses: The draft tokens that the target checked.
         accepted: How many of them passed.
         gained: Tokens won: the accepted ones, and one more unless a stop token was among them.
+        confidence_logits: The engine's record of the whole draft's confidence, if it had any.
     """
 
     guesses: list[int]
     accepted: int
     gained: int
+    confidence_logits: Sequence[float] = field(default=(), compare=False)
 
 
 @dataclass
@@ -63,7 +65,13 @@ class Completion:
         """Draft tokens verified in each round."""
         return [len(round.guesses) for round in self.rounds]
 
-    def commit(self, guesses: Sequence[int], accepted: int, next_token: int) -> None:
+    def commit(
+        self,
+        guesses: Sequence[int],
+        accepted: int,
+        next_token: int,
+        confidence_logits: Sequence[float] = (),
+    ) -> None:
         """Add the accepted guesses and the token after them, up to a stop token or the limit."""
         guesses = list(guesses)
         last: Fate = "corrected" if accepted < len(guesses) else "bonus" if guesses else "plain"
@@ -74,7 +82,7 @@ class Completion:
             tokens = guesses = tokens[: stop + 1]
             accepted = stop + 1
         if self.token_ids:
-            self.rounds.append(Round(guesses, accepted, len(tokens)))
+            self.rounds.append(Round(guesses, accepted, len(tokens), confidence_logits))
 
         room = self.max_new_tokens - len(self.token_ids)
         self.token_ids += tokens[:room]

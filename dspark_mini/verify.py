@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,14 +40,12 @@ class Draft:
         support = tokens[..., None]
         return Draft(tokens, torch.ones(support.shape, device=device), support, lengths)
 
-    def confidence(self) -> Tensor:
+    def confidence(self) -> np.ndarray:
         """``[B, K]`` each submitted guess's confidence (1 if not estimated), then zeros."""
-        device = self.tokens.device
-        slots = torch.arange(self.tokens.shape[1], device=device)
-        submitted = (slots < torch.tensor(self.lengths, device=device)[:, None]).float()
+        submitted = np.arange(self.tokens.shape[1]) < np.array(self.lengths)[:, None]
         if self.confidence_logits is None:
-            return submitted
-        return submitted * self.confidence_logits.float().sigmoid()
+            return submitted.astype(float)
+        return submitted * self.confidence_logits.double().sigmoid().cpu().numpy()
 
     def cut(self, lengths: list[int]) -> "Draft":
         """The same draft, submitting at most ``lengths`` guesses per request."""

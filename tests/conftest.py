@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from dspark_mini import load_drafter, load_target
+from dspark_mini.engine import profile
 
 PARITY = Path(__file__).parent / "parity"
 
@@ -13,7 +14,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
+    """Keep every test out of the user's cache, and make the profiling that it sets off brief."""
     monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(profile, "SWEEPS", 1)
+    monkeypatch.setattr(profile, "BATCH_SIZES", (1, 4))
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,10 @@ CORE = {
     4: ["make_block", "Backbone", "sample_in_parallel"],
     5: ["label_slots", "packing_mask", "packed_hidden", "draft_losses", "batch_losses"],
     6: ["MarkovHead", "sample_in_order", "RNNHead"],
+    8: ["ConfidenceHead", "StaticThreshold", "calibration_error", "fit_temperatures"],
+    9: ["rank", "throughput", "PrefixScheduler"],
+    10: ["best_budget", "LossyGlobalSearch", "LossyDeeperFirst", "audit"],
+    11: ["AsyncScheduler", "best_slots"],
 }
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,9 +9,10 @@ import pytest
 from conftest import PARITY
 from typer.testing import CliRunner
 
-from dspark_mini import Engine, load_drafter
+from dspark_mini import DSparkError, Engine, load_drafter
 from dspark_mini.cli import app, main
 from dspark_mini.cli.output import printable
+from dspark_mini.drafters.loading import drafter_folder
 
 MINI = ["--target", "qwen3-mini", "--dtype", "float32", "--device", "cpu"]
 
@@ -50,6 +52,35 @@ def test_train_then_eval_on_the_users_prompts(tmp_path):
     assert set(pd.read_csv(table).target) == {"qwen3-mini"}
 
 
+def test_calibrate_stores_a_calibration_and_keeps_it(mini, tmp_path):
+    ignore = shutil.ignore_patterns("calibration.json")
+    folder = shutil.copytree(drafter_folder("dspark", mini), tmp_path / "drafter", ignore=ignore)
+    command = [
+        "calibrate",
+        "--drafter",
+        folder,
+        "--per-domain",
+        3,
+        "--max-new-tokens",
+        64,
+        "--json",
+    ]
+    rows = json.loads(run(*command).stdout)
+    stored = load_drafter(folder, mini).calibration.temperatures
+    assert [row["sts_temperature"] for row in rows[:-1]] == pytest.approx(stored)
+    with pytest.raises(DSparkError, match="--replace"):
+        run(*command)
+
+
+def test_profile_and_load():
+    assert [row["requests"] for row in json.loads(run("profile", "--json").stdout)] == [1, 4]
+    for arrivals in ([], ["--rate", 50], ["--rate", 50, "--burst", 3]):
+        sizes = ["--concurrency", 2, "--requests", 4, "--max-new-tokens", 8]
+        rows = json.loads(run("load", *sizes, *arrivals, "--json").stdout)
+        verified = {row["policy"]: row["verified_per_request"] for row in rows}
+        assert [verified[policy] for policy in ("plain", "1", "fixed")] == [1, 2, 8]
+
+
 def test_bench_reports_every_contestant():
     lines = run("bench", "--per-domain", 1, "--max-new-tokens", 4).stdout.splitlines()
     assert "qwen3-mini" in lines[0]
@@ -57,7 +88,8 @@ def test_bench_reports_every_contestant():
         "transformers",
         "transformers,",
         "plain",
-        "dspark",
+        "dspark,",
+        "dspark,",
     ]
 
 

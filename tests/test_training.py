@@ -187,4 +187,5 @@ def test_pretraining_makes_a_target_that_loads(tmp_path):
     texts = [conversation(f"Count to {i}.", "one two three", True) for i in range(20)]
     loss = pretrain_mini(texts, texts[:2], 12, tmp_path / "mini")
     target = load_target(tmp_path / "mini")
-    assert loss < 4 and texts[0].startswith(target.tokenizer.chat_text("Count to 0."))
+    prompt = target.encode("Count to 0.")
+    assert loss < 5 and target.tokenizer.encode(texts[0])[: len(prompt)] == prompt

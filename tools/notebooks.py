@@ -26,8 +26,8 @@ def definition(name):
 
 
 def is_progress_bar(output):
-    """Whether an output is a progress bar on standard error. Warnings stay, for tests to find."""
-    return output.get("name") == "stderr" and (not output.text.strip() or "%|" in output.text)
+    """Whether an output only reports progress. Warnings stay, for tests to find."""
+    return output.get("name") == "stderr" and re.search(r"^\s*$|%\||^Timing this", output.text)
 
 
 def sync(path):

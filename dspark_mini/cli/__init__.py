@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dspark_mini.cli import generate, measure, train
+from dspark_mini.cli import generate, measure, serving, train
 from dspark_mini.errors import DSparkError
 
 app = typer.Typer(
@@ -16,6 +16,9 @@ app = typer.Typer(
 )
 app.command("generate")(generate.generate)
 app.command("train")(train.train)
+app.command("calibrate")(serving.calibrate)
+app.command("profile")(serving.profile)
+app.command("load")(serving.load)
 app.command("eval")(measure.evaluate)
 app.command("bench")(measure.bench)
 app.add_typer(train.remake, name="remake")

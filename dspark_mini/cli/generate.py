@@ -13,10 +13,10 @@ from dspark_mini.cli import options
 from dspark_mini.cli.output import printable
 
 if TYPE_CHECKING:
-    from dspark_mini.completion import Completion
+    from dspark_mini.completion import Completion, Fate
     from dspark_mini.model.tokenizer import TextStream
 
-_STYLES: dict[str, dict[str, Any]] = {
+_STYLES: dict["Fate", dict[str, Any]] = {
     "accepted": {"fg": "green"},
     "corrected": {"fg": "yellow", "underline": True},
     "bonus": {"fg": "cyan", "bold": True},
@@ -30,6 +30,9 @@ def generate(
     drafter: Annotated[
         str, Option(help="dspark, dflash, ngram, a folder, a hub id, or none to decode plainly.")
     ] = "dspark",
+    scheduler: Annotated[
+        str | None, Option(help="fixed, prefix or async. [default: the fastest lossless one]")
+    ] = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0.7,
     top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
@@ -45,7 +48,7 @@ def generate(
     from dspark_mini.model.tokenizer import TextStream
 
     target = load_target(target_name, device, dtype)
-    engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target))
+    engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
     stream = engine.stream([prompt], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()
     completion = _follow(stream, None if as_json else TextStream(target.tokenizer))
@@ -86,5 +89,5 @@ def _follow(stream: Iterator[tuple[int, "Completion"]], text: "TextStream | None
     return completion
 
 
-def _paint(text: str, fate: str) -> str:
+def _paint(text: str, fate: "Fate") -> str:
     return text if os.environ.get("NO_COLOR") else typer.style(text, **_STYLES[fate])

@@ -55,13 +55,18 @@ def bench(
     save: options.Save = None,
 ) -> None:
     """Time transformers, plain decoding and each drafter, one request at a time."""
-    from dspark_mini import load_drafter, load_target
+    from dspark_mini import Engine, load_drafter, load_target
     from dspark_mini.evaluation.speed import our_decoders, race, transformers_decoders
 
     prompts = checked_inputs(files, per_domain, save)
     target = load_target(target_name, device, dtype)
     loaded = {name: load_drafter(name, target) for name in drafters or ["dspark"]}
-    decoders = transformers_decoders(target) | our_decoders(target, loaded)
+    engines = {}
+    for name, drafter in loaded.items():
+        engines[f"{name}, whole block"] = Engine(target, drafter, "fixed")
+        if getattr(drafter, "has_confidence", False):
+            engines[f"{name}, scheduled"] = Engine(target, drafter)
+    decoders = transformers_decoders(target) | our_decoders(target, engines)
     table = race(target, decoders, prompts, max_new_tokens, temperature, seed, progress=True)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     report(table, target, as_json, save, prompts=len(prompts), **settings)

@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
+def _number(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 1 else f"{value:.2f}"
+
+
 def report(
     table: "pd.DataFrame", target: "Target", as_json: bool, save: Path | None, **settings: object
 ) -> None:
@@ -31,7 +35,7 @@ def report(
     else:
         labels = full.drop(columns=table.columns).iloc[0]
         typer.echo("Measured with " + "; ".join(f"{key} {value}" for key, value in labels.items()))
-        text = table.to_string(index=False, float_format="{:.2f}".format, na_rep="-")
+        text = table.to_string(index=False, float_format=_number, na_rep="-")
         typer.echo(printable(text))
     if save is not None:
         write_table(save, full.assign(command=shlex.join(["dspark", *sys.argv[1:]])))

@@ -1,6 +1,7 @@
 """DFlash's parallel backbone: one pass gives a state for every slot of the block."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ class Backbone(nn.Module):
         features = features / (features.abs().amax(-1, keepdim=True) / 64).clamp(min=1)
         context = self.hidden_norm(self.fc(features))
         rotation = rotation_at(positions, self.stack, features.dtype)
-        return [layer.project(context, rotation)[1:] for layer in self.layers]  # no queries
+        layers: Any = self.layers
+        return [layer.project(context, rotation)[1:] for layer in layers]  # it asks no queries
 
     def forward(self, block: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
         """The state h ``[..., D]`` of each slot of ``block [..., D]``, at ``positions [...]``."""

@@ -6,12 +6,14 @@ config with the format's version, the target's identity and how the drafter was 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dspark_mini.calibration import Calibration
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.errors import DSparkError, require_integer
@@ -28,6 +30,7 @@ from dspark_mini.storage import (
 )
 
 FORMAT = 1
+CALIBRATION_FORMAT = 1
 _ARCHITECTURE = "Qwen3DSparkModel"
 
 
@@ -82,6 +85,30 @@ def load_model(folder: Path, target: Target) -> DraftModel:
         model = DraftModel(config, target, stored.get("vocabulary"))
     load_weights(model, stored, folder)
     return model.to(target.device, torch.float32)
+
+
+def save_calibration(calibration: Calibration, folder: Path, fitted_on: Mapping[str, Any]) -> None:
+    """Store a calibration beside a drafter's weights, with a note of where it came from."""
+    record = {
+        "format": CALIBRATION_FORMAT,
+        "fitted_on": fitted_on,
+        "calibration": asdict(calibration),
+    }
+    write_json(folder / "calibration.json", record)
+
+
+def load_calibration(folder: Path) -> Calibration | None:
+    """The calibration that is stored with a drafter, if there is one."""
+    path = folder / "calibration.json"
+    if not path.exists():
+        return None
+    try:
+        record = read_json(path)
+        if record["format"] != CALIBRATION_FORMAT:
+            raise DSparkError(f"It has format {record['format']}, from a newer release.")
+        return Calibration(**record["calibration"])
+    except (DSparkError, KeyError, TypeError) as error:
+        raise DSparkError(f"Cannot use {path}: {error} Run `dspark calibrate --replace`.") from None
 
 
 def _check_ours(record: Mapping[str, Any], folder: Path, target: Target) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dspark_mini.drafters.checkpoint import load_model
+from dspark_mini.drafters.checkpoint import load_calibration, load_model
 from dspark_mini.drafters.dspark import BlockDrafter
 from dspark_mini.drafters.ngram import NgramDrafter
 from dspark_mini.drafters.protocol import Drafter
@@ -25,7 +25,8 @@ def load_drafter(name: str | Path, target: Target) -> Drafter:
     """
     if name == "ngram":
         return NgramDrafter()
-    return BlockDrafter(load_model(drafter_folder(name, target), target))
+    folder = drafter_folder(name, target)
+    return BlockDrafter(load_model(folder, target)).calibrated(load_calibration(folder))
 
 
 def drafter_folder(name: str | Path, target: Target) -> Path:

@@ -24,7 +24,7 @@ def lookup(sequence: list[int], block_size: int, longest: int = 3) -> list[int]:
 class NgramDrafter:
     """Drafts with :func:`lookup`."""
 
-    feature_layers = ()
+    feature_layers: tuple[int, ...] = ()
 
     def __init__(self, block_size: int = 7, longest: int = 3) -> None:
         self.block_size, self.longest = block_size, longest

@@ -1,6 +1,6 @@
 """What the decode loop and the engine ask of a drafter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from dspark_mini.model.target import TargetOutput
@@ -17,7 +17,7 @@ class Drafter(Protocol):
     """
 
     block_size: int
-    feature_layers: Sequence[int]
+    feature_layers: tuple[int, ...]
 
     def new_cache(self, capacity: int, rows: int) -> Any:
         """Working memory for ``rows`` requests of up to ``capacity`` tokens, or ``None``."""

@@ -1,6 +1,8 @@
 """The requests that are being decoded right now, and the round that advances them all."""
 
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -8,15 +10,36 @@ from torch import Tensor
 
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
-from dspark_mini.errors import DSparkError
+from dspark_mini.model.device import synchronize
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
-from dspark_mini.scheduling.protocol import Scheduler
+from dspark_mini.scheduling.protocol import Scheduler, fresh, scheduled_lengths, slots_to_draft
 from dspark_mini.verify import Draft, verify
 
 PREFILL_TOKENS = 512  #: The most prompt tokens in one pass, which bounds its memory.
 
 Request = tuple[int, Completion]  #: A place in the input, and the response so far.
+
+
+@dataclass
+class Step:
+    """One round of a batch, or the prefill of its newcomers.
+
+    Attributes:
+        requests: Those who took part.
+        prefill: Whether they were newcomers.
+        slots: Guesses drafted for each.
+        guesses: Guesses verified in all.
+        seconds: The whole time, of which ``draft_seconds`` and ``schedule_seconds`` are parts.
+    """
+
+    requests: list[Request]
+    prefill: bool = False
+    slots: int = 0
+    guesses: int = 0
+    seconds: float = 0
+    draft_seconds: float = 0
+    schedule_seconds: float = 0
 
 
 class RunningBatch:
@@ -31,26 +54,18 @@ class RunningBatch:
         rows: int,
         capacity: int,
     ) -> None:
-        self.target, self.drafter, self.scheduler, self.sampler = (
-            target,
-            drafter,
-            scheduler,
-            sampler,
-        )
-        self.rows = rows
+        self.target, self.drafter, self.sampler, self.rows = target, drafter, sampler, rows
+        self.scheduler = fresh(scheduler)
         self.cache = target.new_cache(capacity, rows)
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
         self.running: dict[int, Request] = {}
 
-    @property
-    def free_rows(self) -> list[int]:
-        """The cache rows that a newcomer could take."""
-        return [row for row in range(self.rows) if row not in self.running]
-
     @torch.inference_mode()
-    def admit(self, requests: list[Request]) -> list[Request]:
+    def admit(self, requests: list[Request]) -> Step:
         """Read the prompts of new requests and give each its first token."""
-        newcomers = dict(zip(self.free_rows[: len(requests)], requests, strict=True))
+        start = time.perf_counter()
+        free_rows = [row for row in range(self.rows) if row not in self.running]
+        newcomers = dict(zip(free_rows[: len(requests)], requests, strict=True))
         prompts = {row: completion.prompt_ids for row, (_, completion) in newcomers.items()}
         last_states = {}
         for chunk in _prefill_chunks(prompts):
@@ -59,40 +74,54 @@ class RunningBatch:
             last_states.update({row: hidden[end - 1] for row, end in zip(chunk, ends, strict=True)})
         self.running = dict(sorted((self.running | newcomers).items()))
         self._commit_plain(list(last_states), torch.stack(list(last_states.values())))
-        return requests
+        return Step(requests, prefill=True, seconds=time.perf_counter() - start)
 
     @torch.inference_mode()
-    def step(self) -> list[Request]:
-        """Run one round for every request, and return them all. Finished ones leave the batch."""
-        requests = list(self.running.values())
+    def step(self) -> Step:
+        """Run one round for every request. Those that finish leave the batch."""
+        start, step = time.perf_counter(), Step(list(self.running.values()))
         anchors = {row: completion.token_ids[-1:] for row, (_, completion) in self.running.items()}
-        draft = self._draft()
-        if draft is None:
+        draft = self._draft(step)
+        if draft is None or not step.guesses:
             self._commit_plain(list(anchors), self._read(anchors).hidden)
-            return requests
+        else:
+            self._verify(anchors, draft)
+        step.seconds = time.perf_counter() - start
+        return step
 
+    def _draft(self, step: Step) -> Draft | None:
+        """Draft for every request, cut to the scheduled lengths, and note it all in ``step``."""
+        drafter, draft, start = self.drafter, None, time.perf_counter()
+        if drafter is None:
+            return None
+        step.slots = slots_to_draft(self.scheduler, len(self.running), drafter.block_size)
+        if step.slots:
+            drafting = time.perf_counter()
+            if step.slots < drafter.block_size and hasattr(drafter, "shortened"):
+                drafter = drafter.shortened(step.slots)
+            sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
+            draft = drafter.draft(self.draft_cache, sequences, self.sampler)
+            synchronize(self.target.device)
+            step.draft_seconds = time.perf_counter() - drafting
+
+            request_ids = [request_id for request_id, _ in step.requests]
+            draft = draft.cut(scheduled_lengths(self.scheduler, request_ids, draft.confidence()))
+            step.guesses = sum(draft.lengths)
+        step.schedule_seconds = time.perf_counter() - start - step.draft_seconds
+        return draft
+
+    def _verify(self, anchors: dict[int, list[int]], draft: Draft) -> None:
+        """Send the target the anchors and the scheduled guesses, and nothing else."""
         guesses = [row[:n] for row, n in zip(draft.tokens.tolist(), draft.lengths, strict=True)]
         output = self._read(
             {row: anchors[row] + g for row, g in zip(anchors, guesses, strict=True)}
         )
         target_probs = self.sampler.probs(self.target.logits(output.hidden))
         accepted, next_tokens = torch.stack(verify(draft, target_probs, self.sampler)).tolist()
-        for outcome in zip(anchors, guesses, accepted, next_tokens, strict=True):
-            self._commit(*outcome)
-        return requests
-
-    def _draft(self) -> Draft | None:
-        """Draft for every request and cut to the scheduled lengths. ``None`` if nothing is left."""
-        if self.drafter is None:
-            return None
-        sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
-        draft = self.drafter.draft(self.draft_cache, sequences, self.sampler)
-        request_ids = [request_id for request_id, _ in self.running.values()]
-        lengths = self.scheduler.choose(request_ids, draft.confidence())
-        if len(lengths) != len(request_ids):
-            raise DSparkError(f"The scheduler must give {len(request_ids)} lengths, got {lengths}.")
-        draft = draft.cut(lengths)
-        return draft if any(draft.lengths) else None
+        logits = [] if draft.confidence_logits is None else draft.confidence_logits.tolist()
+        for i, row in enumerate(anchors):
+            self.running[row][1].commit(guesses[i], accepted[i], next_tokens[i], *logits[i : i + 1])
+            self._settle(row)
 
     def _read(self, tokens: dict[int, list[int]]) -> TargetOutput:
         if self.drafter is None:
@@ -104,11 +133,12 @@ class RunningBatch:
     def _commit_plain(self, rows: list[int], hidden: Tensor) -> None:
         tokens = self.sampler.sample(self.target.logits(hidden)).tolist()
         for row, token in zip(rows, tokens, strict=True):
-            self._commit(row, [], 0, token)
+            self.running[row][1].commit([], 0, token)
+            self._settle(row)
 
-    def _commit(self, row: int, guesses: list[int], accepted: int, next_token: int) -> None:
+    def _settle(self, row: int) -> None:
+        """Trim a row's cache to its committed tokens, or free the row if they are finished."""
         _, completion = self.running[row]
-        completion.commit(guesses, accepted, next_token)
         if completion.finish_reason:
             del self.running[row]
             self.cache.rollback(0, row)

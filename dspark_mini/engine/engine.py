@@ -7,11 +7,11 @@ from dspark_mini.completion import Completion
 from dspark_mini.decode import begin, finish
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.batch import Request, RunningBatch
+from dspark_mini.engine.defaults import make_scheduler
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import Scheduler
-from dspark_mini.scheduling.static import FixedLength
 
 CACHE_BYTES = (
     2**30
@@ -26,8 +26,9 @@ class Engine:
     Args:
         target: The model whose output is wanted.
         drafter: Who guesses. ``None`` decodes plainly.
-        scheduler: How much of each draft to verify: ``"fixed"`` for the whole block, or any
-            :class:`~dspark_mini.scheduling.protocol.Scheduler`.
+        scheduler: How much of each draft to verify: ``"fixed"`` for the whole block,
+            ``"prefix"`` for Algorithm 1, ``"async"``, or any :class:`.Scheduler`. Left out, it is
+            the fastest lossless choice for the drafter.
         max_batch: The most requests that are decoded at once.
     """
 
@@ -48,12 +49,8 @@ class Engine:
             target.device,
         ):
             raise DSparkError(f"The drafter was loaded for another target, {made_for}.")
-        if scheduler is None or scheduler == "fixed":
-            scheduler = FixedLength()
-        if isinstance(scheduler, str) or not hasattr(scheduler, "choose"):
-            raise DSparkError(f'scheduler must be "fixed" or a Scheduler, got {scheduler!r}.')
         self.target, self.drafter, self.max_batch = target, drafter, max_batch
-        self.scheduler: Scheduler = scheduler
+        self.scheduler = make_scheduler(scheduler, target, drafter)
 
     def generate(
         self,
@@ -73,7 +70,8 @@ class Engine:
             temperature: 0 is greedy.
             top_k: Sample among this many most likely tokens.
             top_p: Sample among the most likely tokens that add up to this probability.
-            seed: The same call with the same seed gives the same result. ``None`` picks a new one.
+            seed: The same call with the same seed and cost table gives the same result. Another
+                table gives another sample from the same distribution. ``None`` picks a new seed.
             stop_token_ids: Tokens that end a response. Left out, they are the target's own.
 
         Returns:
@@ -108,16 +106,17 @@ class Engine:
         return self._serve(waiting, sampler) if waiting else iter(())
 
     def _serve(self, waiting: deque[Request], sampler: Sampler) -> Iterator[Request]:
-        batch = self._new_batch([completion for _, completion in waiting], sampler)
+        batch = self.new_batch([completion for _, completion in waiting], sampler)
         while waiting or batch.running:
             room = min(len(waiting), batch.rows - len(batch.running))
-            grown = batch.admit([waiting.popleft() for _ in range(room)]) if room else batch.step()
-            for index, completion in grown:
+            step = batch.admit([waiting.popleft() for _ in range(room)]) if room else batch.step()
+            for index, completion in step.requests:
                 if completion.finish_reason:
                     finish(self.target, completion)
                 yield index, completion
 
-    def _new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
+    def new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
+        """An empty batch that can hold any of ``completions``, to be driven step by step."""
         config = self.target.config
         capacity = max(len(c.prompt_ids) + c.max_new_tokens for c in completions)
         capacity += self.drafter.block_size if self.drafter else 0

@@ -78,8 +78,10 @@ def transformers_decoders(target: Target) -> dict[str, Decoder]:
 
 
 def our_decoders(target: Target, drafters: Mapping[str, Drafter | Engine]) -> dict[str, Decoder]:
-    """Plain decoding, then each drafter with its default scheduler, or each engine as it is."""
-    engines = {n: d if isinstance(d, Engine) else Engine(target, d) for n, d in drafters.items()}
+    """Plain decoding, then each drafter verifying whole blocks, or each engine as it is."""
+    engines = {
+        n: d if isinstance(d, Engine) else Engine(target, d, "fixed") for n, d in drafters.items()
+    }
     return {name: engine_decoder(e) for name, e in ({PLAIN: Engine(target)} | engines).items()}
 
 

@@ -35,7 +35,8 @@ class Optimizer:
         self.device = next(model.parameters()).device
         self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
-        matrices, others = [], []
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for name, weight in self.weights.items():
             inner = weight.ndim == 2 and ("layers." in name or "fc." in name)
             (matrices if recipe.muon and inner else others).append(weight)

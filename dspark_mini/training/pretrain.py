@@ -31,7 +31,7 @@ MINI = ModelConfig(
     max_position_embeddings=4096,
     tie_word_embeddings=True,
 )
-RECIPE = Recipe(batch_size=16, learning_rate=4e-3)  # only its optimiser settings apply here
+RECIPE = Recipe(batch_size=8, learning_rate=3e-3)  # only its optimiser settings apply here
 MICRO_BATCH = 4
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 _TEMPLATE = (
@@ -53,9 +53,10 @@ def train_tokenizer(texts: Sequence[str]) -> tokenizers.Tokenizer:
     """A byte-level BPE, so that any text can be encoded, with one token per digit."""
     pre = tokenizers.pre_tokenizers
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = pre.Sequence(
-        [pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)]
-    )
+    # Line breaks never merge with what follows. Otherwise a prompt, which ends in two of them,
+    # would be tokenized differently from the same text with a response after it.
+    pieces = pre.Split(tokenizers.Regex(r"\d|\n+"), behavior="isolated")
+    tokenizer.pre_tokenizer = pre.Sequence([pieces, pre.ByteLevel(add_prefix_space=False)])
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=MINI.vocab_size,

@@ -11,7 +11,7 @@ from dspark_mini.training.prompt_writer import write_prompts
 from dspark_mini.training.responses import gather_responses, shipped_responses, write_responses
 
 PROMPT_BATCHES = 80
-MINI_STEPS = 1100
+MINI_STEPS = 2400
 
 
 def remake_prompts(target: Target, path: Path, batches: int = PROMPT_BATCHES) -> int:

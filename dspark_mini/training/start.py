@@ -64,7 +64,7 @@ def new_model(
         torch.default_generator.manual_seed(seed)
         model = DraftModel(config, target, vocabulary)
     backbone = model.backbone
-    backbone.mask_embedding += target.embedding.float().mean(0)
+    backbone.mask_embedding.copy_(target.embedding.float().mean(0))
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
         backbone.norm.weight.fill_(0.3)  # small logits, so that early mistakes are mild

@@ -133,3 +133,87 @@ def sequential_head() -> HTML:
         canvas.arrow((x - 60, 132), (x - 30, 132), colour=ORANGE)
         canvas.label(x + 8, 166, "sample", align="start")
     return canvas.show("Only the orange path is sequential: a table lookup and one thin product.")
+
+
+def confidence() -> HTML:
+    """What each confidence may see, and how they multiply."""
+    canvas, xs = Canvas(215), [190, 370, 550]
+    canvas.row([36, *xs], 22, ["x₀", "x₁", "x₂", "x₃"], ["anchor"] + ["drafted"] * 3)
+    for k, (before, x) in enumerate(zip([36, *xs], xs, strict=False)):
+        sub = "₁₂₃"[k]
+        canvas.arrow((before, 36), (before, 56), (x - 30, 56), (x - 30, 96), colour=ORANGE)
+        canvas.box(x - 104, 110, f"h{sub}", "plain", 40)
+        canvas.arrow((x - 84, 110), (x - 50, 110))
+        canvas.box(x, 110, f"c{sub} = {[0.9, 0.5, 0.8][k]}", "corrected", 100)
+        canvas.down([x], 124, 166)
+        canvas.box(x, 180, f"a{sub} = {[0.9, 0.45, 0.36][k]}", "accepted", 100)
+    for x in xs[:2]:
+        canvas.arrow((x + 50, 180), (x + 130, 180), colour=GREEN)
+        canvas.label(x + 90, 168, "multiply", GREEN)
+    return canvas.show(
+        "A slot's confidence comes from its state and the guess before it, never its own."
+    )
+
+
+def shared_budget() -> HTML:
+    """Three requests that compete for one pass."""
+    canvas, xs = Canvas(190), [190, 260, 330, 400]
+    survival = [[0.9, 0.8, 0.7, 0.2], [0.6, 0.3, 0.1, 0.1], [0.2, 0.1, 0.0, 0.0]]
+    canvas.label(295, 12, "chance that each guess is kept")
+    for row, values in enumerate(survival):
+        y = 50 + 50 * row
+        canvas.label(4, y, f"request {row + 1}", align="start")
+        canvas.box(120, y, "anchor", "anchor")
+        kinds = ["drafted" if a > 0.5 else "unverified" for a in values]
+        canvas.row(xs, y, [f"{a:.1f}" for a in values], kinds)
+        canvas.arrow((440, y), (508, 85 + 15 * row))
+    canvas.box(572, 100, "one target pass:\n3 anchors and\nthe best 4 guesses", "anchor", 128)
+    return canvas.show("The requests share one pass, so they should compete for its places.")
+
+
+def leak() -> HTML:
+    """The path by which a guess can decide its own fate."""
+    canvas = Canvas(150)
+    steps = [("guess x₁", "drafted"), ("confidence c₂", "corrected"), ("scheduler", "plain")]
+    for x, (text, kind) in zip([70, 230, 390], steps, strict=True):
+        canvas.box(x, 50, text, kind, 110)
+        canvas.arrow((x + 55, 50), (x + 105, 50), colour=RED)
+    canvas.box(560, 50, "is x₁ verified?", "rejected", 130)
+    canvas.box(230, 120, "confidence c₁", "corrected", 110)
+    canvas.arrow((285, 120), (390, 120), (390, 64), colour=GREEN)
+    canvas.label(405, 108, "safe: known before x₁ is drawn", GREEN, "start")
+    canvas.label(310, 14, "the leak", RED)
+    return canvas.show("If the top path is open, some values of x₁ get more chances than others.")
+
+
+def flat_batch() -> HTML:
+    """Padding against a flat list."""
+    canvas, lengths = Canvas(230), {"A": 4, "B": 1, "C": 2}
+    canvas.label(4, 52, "padded:\n12 tokens", align="start")
+    canvas.label(4, 180, "flat:\n7 tokens", align="start")
+    xs, flat = range(130, 640, 68), []
+    for row, (name, length) in enumerate(lengths.items()):
+        tokens = [
+            (f"{name}, {10 * row + 5 + i}", "drafted" if i else "anchor") for i in range(length)
+        ]
+        canvas.row(
+            xs, 18 + 36 * row, *zip(*tokens, *[("pad", "unverified")] * (4 - length), strict=True)
+        )
+        flat += tokens
+    canvas.row(xs, 180, *zip(*flat, strict=True))
+    canvas.label(334, 214, "each token carries its (request, position)")
+    return canvas.show("With padding, cutting one request's draft would save nothing.")
+
+
+def lag() -> HTML:
+    """Where the asynchronous scheduler gets its budget and its ranking."""
+    canvas, xs = Canvas(170), [110, 320, 530]
+    for x, name in zip(xs, ["round t − 2", "round t − 1", "round t"], strict=True):
+        canvas.label(x, 12, name)
+        canvas.box(x, 46, "confidences", "corrected", 110)
+    canvas.box(530, 134, "verify the best K", "anchor", 140)
+    canvas.arrow((110, 60), (110, 134), (460, 134), colour=BLUE)
+    canvas.label(285, 120, "how many: search every budget K", BLUE)
+    canvas.arrow((530, 60), (530, 120), colour=GREEN)
+    canvas.label(540, 90, "which", GREEN, "start")
+    return canvas.show("The budget is fixed before the guesses that it will be spent on exist.")

@@ -1,0 +1,143 @@
+"""``dspark calibrate``, ``dspark profile`` and ``dspark load``."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from dspark_mini.cli import options
+from dspark_mini.cli.measure import checked_inputs
+from dspark_mini.cli.output import report
+from dspark_mini.errors import DSparkError
+
+DrafterName = Annotated[str, Option("--drafter", help="dspark, dflash or a folder.")]
+
+
+def calibrate(
+    target_name: options.TargetName = None,
+    name: DrafterName = "dspark",
+    files: options.PromptFiles = None,
+    per_domain: options.PerDomain = None,
+    replace: Annotated[bool, Option("--replace", help="Replace a stored calibration.")] = False,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+    save: options.Save = None,
+) -> None:
+    """Fit STS on held-out prompts, store it with the drafter, and score it on others."""
+    from dspark_mini import load_target
+    from dspark_mini.drafters.checkpoint import load_model, save_calibration
+    from dspark_mini.drafters.dspark import BlockDrafter
+    from dspark_mini.drafters.loading import drafter_folder
+    from dspark_mini.evaluation.confidence import before_and_after, fit_calibration, record_rounds
+    from dspark_mini.prompts import shipped_prompts
+
+    to_score = checked_inputs(files, per_domain, save)
+    if files:
+        distinct = list({prompt.text: prompt for prompt in to_score}.values())
+        to_fit, to_score = distinct[::2], distinct[1::2]
+    else:
+        to_fit = shipped_prompts("validation", per_domain)
+    if name == "ngram":
+        raise DSparkError("The n-gram drafter has no weights to store a calibration with.")
+    target = load_target(target_name, device, dtype)
+    folder = drafter_folder(name, target)
+    if (folder / "calibration.json").exists() and not replace:
+        raise DSparkError(f"{folder} is already calibrated. Add --replace to fit it again.")
+
+    drafter = BlockDrafter(load_model(folder, target))
+    fitting = record_rounds(drafter, to_fit, max_new_tokens, temperature, seed, True)
+    scoring = record_rounds(drafter, to_score, max_new_tokens, temperature, seed + 1, True)
+    calibration = fit_calibration(fitting)
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    save_calibration(calibration, folder, settings | {"rounds": len(fitting.accepted)})
+    table = before_and_after(scoring, calibration)
+    report(table, target, as_json, save, drafter=name, rounds=len(scoring.accepted), **settings)
+
+
+def profile(
+    target_name: options.TargetName = None,
+    name: DrafterName = "dspark",
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time rounds on this machine, and save the table for the schedulers."""
+    import pandas as pd
+
+    from dspark_mini import load_drafter, load_target
+    from dspark_mini.engine.profile import cost_table, table_path
+
+    target = load_target(target_name, device, dtype)
+    drafter = load_drafter(name, target)
+    costs = cost_table(target, drafter, remeasure=True)
+    rows = [
+        {"requests": size}
+        | {f"ms_at_{n}": 1e3 * float(costs.seconds(size, n, size * n)) for n in costs.lengths}
+        for size in costs.requests
+    ]
+    report(pd.DataFrame(rows), target, as_json, None, drafter=name)
+    note = "ms_at_N is a round that drafts and verifies N guesses a request."
+    typer.echo(f"{note} Saved to {table_path(target, drafter)}", err=True)
+
+
+def load(
+    target_name: options.TargetName = None,
+    name: DrafterName = "dspark",
+    files: options.PromptFiles = None,
+    concurrency: Annotated[
+        list[int] | None, Option(min=1, help="Requests at once; may be repeated. [default: 8]")
+    ] = None,
+    policies: Annotated[
+        list[str] | None,
+        Option(
+            "--policy",
+            help="plain, default, fixed, prefix, async or a length; may be repeated. "
+            "[default: all of those, with length 1]",
+        ),
+    ] = None,
+    requests: Annotated[
+        int, Option(min=1, help="Requests to serve, raised to twice the concurrency.")
+    ] = 24,
+    rate: Annotated[
+        float | None, Option(help="Arrivals per second. [default: one as each request ends]")
+    ] = None,
+    burst: Annotated[
+        int | None, Option(min=1, help="With --rate, arrive this many at once, not at random.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(min=2, help="The longest response.")] = 128,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+    save: options.Save = None,
+) -> None:
+    """Measure throughput, speed per user and time to first token under load."""
+    import pandas as pd
+
+    from dspark_mini import load_drafter, load_target
+    from dspark_mini.evaluation.frontier import POLICIES, frontier, mixed
+    from dspark_mini.evaluation.load import burst_arrivals, poisson_arrivals
+    from dspark_mini.progress import progress_bar
+
+    if (rate is not None and not rate > 0) or (burst and rate is None):
+        raise DSparkError("--rate must be above 0, and --burst needs it.")
+    prompts, levels = checked_inputs(files, None, save), concurrency or [8]
+    target = load_target(target_name, device, dtype)
+    drafter, tables = load_drafter(name, target), []
+    with progress_bar("load", len(levels), "level", show=True) as bar:
+        for level in levels:
+            count, arrivals = max(requests, 2 * level), None
+            if rate and burst:
+                arrivals = burst_arrivals(count, burst, burst / rate)
+            elif rate:
+                arrivals = poisson_arrivals(count, rate, seed)
+            workload = mixed(prompts, count), level, policies or POLICIES, arrivals
+            tables.append(frontier(target, drafter, *workload, max_new_tokens, temperature, seed))
+            bar.update()
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    report(pd.concat(tables), target, as_json, save, drafter=name, **settings)

@@ -1,0 +1,45 @@
+"""The schedulers that have names, set up for a target and a drafter."""
+
+import numpy as np
+
+from dspark_mini.calibration import Calibration
+from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.profile import cost_table
+from dspark_mini.errors import DSparkError
+from dspark_mini.model.target import Target
+from dspark_mini.scheduling.asynchronous import AsyncScheduler
+from dspark_mini.scheduling.early_exit import EarlyExit
+from dspark_mini.scheduling.prefix import PrefixScheduler
+from dspark_mini.scheduling.protocol import Scheduler
+from dspark_mini.scheduling.static import FixedLength
+
+NAMES = ("fixed", "prefix", "async")
+
+
+def make_scheduler(
+    choice: str | Scheduler | None, target: Target, drafter: Drafter | None
+) -> Scheduler:
+    """The scheduler for a name. ``None`` is the fastest lossless one. An object is kept.
+
+    The fastest is Algorithm 1 with draft-side early exit. It needs confidences, so a drafter with
+    neither a confidence head nor a calibration gets ``"fixed"``.
+    """
+    if not isinstance(choice, str | None) and hasattr(choice, "choose"):
+        return choice
+    if choice is not None and choice not in NAMES:
+        raise DSparkError(f"scheduler must be {', '.join(NAMES)} or a Scheduler, got {choice!r}.")
+    confident = getattr(drafter, "has_confidence", False)
+    if drafter is None or choice == "fixed" or (choice is None and not confident):
+        return FixedLength()
+    if not confident:
+        raise DSparkError(
+            f"The {choice} scheduler needs a drafter with a confidence head or a calibration."
+        )
+
+    costs = cost_table(target, drafter)
+    calibration = getattr(drafter, "calibration", None) or Calibration.guessed(drafter.block_size)
+    if choice == "async":
+        return AsyncScheduler(costs, calibration.rates)
+    if choice == "prefix":
+        return PrefixScheduler(costs)
+    return EarlyExit(PrefixScheduler(costs), costs, np.array(calibration.typical))

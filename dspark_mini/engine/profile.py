@@ -1,0 +1,152 @@
+"""Measuring what rounds cost on this machine, and remembering it."""
+
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dspark_mini.completion import Completion
+from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.batch import RunningBatch, Step
+from dspark_mini.errors import DSparkError
+from dspark_mini.model.device import describe_hardware, dtype_name
+from dspark_mini.model.target import Target
+from dspark_mini.sampling import Sampler
+from dspark_mini.scheduling.costs import CostTable
+from dspark_mini.storage import digest, home, read_json, write_json
+
+FORMAT = 1
+SECONDS = 13  #: Profiling starts nothing that it expects to end later than this.
+SWEEPS = 5
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+CONTEXT = 160  #: Tokens already in each request.
+PROMPT = 64  #: Tokens in the prompt whose prefill is timed.
+
+
+def cost_table(target: Target, drafter: Drafter, remeasure: bool = False) -> CostTable:
+    """The saved table for this hardware, target, drafter and precision, measured if need be."""
+    path, identity = table_path(target, drafter), _identity(target, drafter)
+    if remeasure or not path.exists():
+        if not remeasure:
+            print("Timing this machine for the scheduler: once, up to 15 s.", file=sys.stderr)
+        table = profile(target, drafter)
+        write_json(path, {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
+        return table
+    try:
+        saved = read_json(path)
+        if saved["format"] != FORMAT:
+            raise DSparkError(f"It has format {saved['format']}, from a newer release.")
+        if saved["measured_on"] != identity:
+            raise DSparkError(f"It was measured on {saved['measured_on']}, not on {identity}.")
+        return CostTable(**saved["table"])
+    except (DSparkError, KeyError, TypeError) as error:
+        raise DSparkError(
+            f"Cannot use {path}: {error} Run `dspark profile` to replace it."
+        ) from None
+
+
+def table_path(target: Target, drafter: Drafter) -> Path:
+    """Where :func:`cost_table` keeps its table."""
+    return home() / "costs" / f"{digest(_identity(target, drafter))}.json"
+
+
+def _identity(target: Target, drafter: Drafter) -> dict[str, Any]:
+    """All that the time depends on. A drafter's shape matters, and its values do not."""
+    weights = drafter.model.state_dict() if hasattr(drafter, "model") else {}
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    return {
+        "hardware": describe_hardware(target.device),
+        "dtype": dtype_name(target.dtype),
+        "target": target.fingerprint,
+        "drafter": digest([type(drafter).__name__, drafter.block_size, shapes]),
+    }
+
+
+def profile(target: Target, drafter: Drafter, seconds: float = SECONDS) -> CostTable:
+    """Time real rounds of the engine over a grid of batch sizes and lengths.
+
+    The grid is swept several times and each point keeps its best time, since a disturbance only
+    ever adds time and seldom hits the same point twice. On a slow machine, large batches are left
+    out to leave time for that.
+    """
+    start, bench, took = time.perf_counter(), _Bench(target, drafter), 0.0
+    sizes: list[int] = []
+    for size in BATCH_SIZES:
+        if sizes and time.perf_counter() - start + 2 * took > seconds / 3:
+            break
+        took = bench.measure(size)
+        sizes.append(size)
+    sweep = time.perf_counter() - start
+    for _ in range(SWEEPS - 1):
+        if time.perf_counter() - start + sweep > seconds:
+            break
+        sweep = sum(bench.measure(size) for size in sizes)
+
+    def rising(part: str, lengths: list[int]) -> list[list[float]]:
+        """More work is never faster, so a point that is slower than a later one was disturbed."""
+        times = np.array([[bench.best[part, size, n] for n in lengths] for size in sizes])
+        return np.minimum.accumulate(times[:, ::-1], 1)[:, ::-1].tolist()
+
+    draft, verify = rising("draft", bench.lengths[1:]), rising("verify", bench.lengths)
+    ragged = [
+        min(bench.best["ragged", n, 0], row[-1]) for n, row in zip(sizes, verify, strict=True)
+    ]
+    ragged[0] = verify[0][-1]  # a single request is never padded
+    return CostTable(
+        sizes, bench.lengths, draft, verify, ragged, bench.best["prefill", 1, 0] / PROMPT
+    )
+
+
+@dataclass
+class _Scripted:
+    """A scheduler that does as it is told."""
+
+    lengths: list[int]
+
+    def slots(self, requests: int, block_size: int) -> int:
+        return max(self.lengths)
+
+    def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> list[int]:
+        return self.lengths
+
+
+class _Bench:
+    """Runs single rounds on made-up requests, and keeps the best time of each kind."""
+
+    def __init__(self, target: Target, drafter: Drafter) -> None:
+        self.target, self.drafter, block_size = target, drafter, drafter.block_size
+        self.lengths = sorted({n for n in (0, 1, 2, 3, 5, 7, 11) if n < block_size} | {block_size})
+        self.best: dict[tuple[str, int, int], float] = defaultdict(lambda: math.inf)
+
+    def measure(self, size: int) -> float:
+        """Time every length at one batch size, and return how long that took."""
+        start, sampler = time.perf_counter(), Sampler(device=self.target.device)
+        block_size = self.drafter.block_size
+        capacity = CONTEXT + block_size + 1
+        batch = RunningBatch(self.target, self.drafter, _Scripted([]), sampler, size, capacity)
+        times = {}
+        if size == 1:
+            times["prefill", 0] = batch.admit([(0, Completion([0] * PROMPT, 1, ()))]).seconds
+        for length in self.lengths:
+            step = self._round(batch, [length] * size)
+            times["draft", length] = step.draft_seconds or 1e-9
+            times["verify", length] = step.seconds - step.draft_seconds
+        step = self._round(batch, [block_size] + [0] * (size - 1))
+        times["ragged", 0] = step.seconds - step.draft_seconds
+        for (part, length), seconds in times.items():
+            self.best[part, size, length] = min(self.best[part, size, length], seconds)
+        return time.perf_counter() - start
+
+    def _round(self, batch: RunningBatch, lengths: list[int]) -> Step:
+        batch.scheduler, batch.cache.lengths = _Scripted(lengths), [CONTEXT] * len(lengths)
+        batch.running = {
+            row: (row, Completion([0] * CONTEXT, 99, (), token_ids=[0]))
+            for row in range(len(lengths))
+        }
+        return batch.step()

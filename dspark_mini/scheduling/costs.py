@@ -1,0 +1,110 @@
+"""What a round costs: a table measured on a machine, or a curve given by hand."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dspark_mini.errors import DSparkError
+
+
+class Costs(Protocol):
+    """Anything that predicts the time of a round."""
+
+    def seconds(self, requests: int, slots: int, guesses: ArrayLike) -> np.ndarray:
+        """The time to draft ``slots`` guesses for each request and verify ``guesses`` in all."""
+
+
+def steps_per_second(costs: Costs, requests: int, slots: int) -> np.ndarray:
+    """SPS, drafting included, when 0, 1, ... ``requests * slots`` guesses are verified."""
+    return 1 / costs.seconds(requests, slots, np.arange(requests * slots + 1))
+
+
+class Curve:
+    """The paper's SPS(B): ``sps[B - 1]`` steps per second at ``B`` tokens, anchors included."""
+
+    def __init__(self, sps: Sequence[float]) -> None:
+        _require_positive("steps per second", sps, (len(sps),))
+        self.sps = np.asarray(sps, dtype=float)
+
+    def seconds(self, requests: int, slots: int, guesses: ArrayLike) -> np.ndarray:
+        """Read the time off the curve."""
+        tokens = requests + np.asarray(guesses)
+        if tokens.max() > len(self.sps):
+            raise DSparkError(f"The curve ends at {len(self.sps)} tokens, not {tokens.max()}.")
+        return 1 / self.sps[tokens - 1]
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """Seconds measured at a few batch sizes, and joined by straight lines.
+
+    Drafting and attention cost more with more requests, so the token count alone is not enough.
+
+    Attributes:
+        requests: The batch sizes measured, rising from 1. Larger ones are scaled from the last.
+        lengths: The numbers of guesses per request measured, rising from 0 to the block size.
+        draft: For each batch size, the time to draft each length but 0.
+        verify: For each batch size, the rest of the round when all requests have each length.
+        ragged: For each batch size, the same when one request has a full block and the rest none.
+        prefill: The time per token of reading a prompt.
+    """
+
+    requests: list[int]
+    lengths: list[int]
+    draft: list[list[float]]
+    verify: list[list[float]]
+    ragged: list[float]
+    prefill: float
+
+    def __post_init__(self) -> None:
+        for name, axis, start in [("requests", self.requests, 1), ("lengths", self.lengths, 0)]:
+            if axis[:1] != [start] or axis != sorted(set(axis)):
+                raise DSparkError(f"The cost table's {name} must rise from {start}, got {axis}.")
+        rows, columns = len(self.requests), len(self.lengths)
+        _require_positive("draft times", self.draft, (rows, columns - 1))
+        _require_positive("verify times", self.verify, (rows, columns))
+        _require_positive("ragged times", self.ragged, (rows,))
+        _require_positive("prefill time", self.prefill, ())
+
+    def seconds(self, requests: int, slots: int, guesses: ArrayLike) -> np.ndarray:
+        """The time to draft ``slots`` guesses for each request and verify ``guesses`` in all."""
+        block_size = self.lengths[-1]
+        if slots > block_size:
+            raise DSparkError(f"The cost table is for blocks of {block_size}, not {slots}.")
+        verify, mean_length = self._at(self.verify, requests), np.asarray(guesses) / requests
+        drafting = np.interp(slots, self.lengths, [0, *self._at(self.draft, requests)])
+        # Attention pads every request to the longest. The ragged time says what that costs.
+        unpadded = np.interp(block_size / requests, self.lengths, verify)
+        gap = block_size * (1 - 1 / requests) or 1
+        padding = max(0, self._at(self.ragged, requests) - unpadded) / gap
+        return (
+            drafting
+            + np.interp(mean_length, self.lengths, verify)
+            + padding * (slots - mean_length)
+        )
+
+    def _at(self, table: list[Any], requests: int) -> Any:
+        """The row for a batch size, which need not be one of those measured."""
+        above = bisect_left(self.requests, requests)
+        if above == len(self.requests):
+            return np.multiply(table[-1], requests / self.requests[-1])
+        if self.requests[above] == requests:
+            return table[above]
+        low, high = self.requests[above - 1 : above + 1]
+        share = (requests - low) / (high - low)
+        return np.multiply(table[above - 1], 1 - share) + np.multiply(table[above], share)
+
+
+def _require_positive(name: str, values: ArrayLike, shape: tuple[int, ...]) -> None:
+    try:
+        array = np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if array.shape != shape or not array.size:
+        raise DSparkError(f"The cost table has gaps in its {name}.")
+    if not (np.isfinite(array) & (array > 0)).all():
+        raise DSparkError(f"The cost table has zero, negative, NaN or infinite {name}.")

@@ -1,0 +1,198 @@
+"""Schedulers inside the real engine, cost tables, load tests and the simulator."""
+
+import json
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from dspark_mini import DSparkError, Engine, load_drafter
+from dspark_mini.engine import profile
+from dspark_mini.engine.batch import Step
+from dspark_mini.engine.profile import cost_table, table_path
+from dspark_mini.evaluation.exactness import audit, detectable_bias, goodness_of_fit
+from dspark_mini.evaluation.load import burst_arrivals, load_test, poisson_arrivals
+from dspark_mini.evaluation.simulate import simulate
+from dspark_mini.prompts import shipped_prompts
+from dspark_mini.scheduling.asynchronous import AsyncScheduler
+from dspark_mini.scheduling.costs import Curve
+from dspark_mini.scheduling.early_exit import EarlyExit
+from dspark_mini.scheduling.prefix import PrefixScheduler
+from dspark_mini.scheduling.static import FixedLength, StaticThreshold
+from dspark_mini.verify import Draft
+
+LINE = Curve([1 / (200 + tokens) for tokens in range(1, 2100)])
+
+
+@pytest.fixture(scope="module")
+def dspark(mini):
+    return load_drafter("dspark", mini)
+
+
+def test_the_scheduler_cuts_before_the_target_reads(tiny, monkeypatch):
+    class Confident:
+        block_size, feature_layers = 3, ()
+        new_cache = observe = lambda *args: None
+
+        def draft(self, cache, sequences, sampler):
+            draft = Draft.certain([[1, 2, 3]])
+            logits = torch.tensor([[0.9, 0.5, 0.1]]).logit()
+            return Draft(draft.tokens, draft.probs, draft.support, draft.lengths, logits)
+
+    reads, read = [], tiny.read
+    monkeypatch.setattr(tiny, "read", lambda new, *args: reads.append(new[0]) or read(new, *args))
+    Engine(tiny, Confident(), PrefixScheduler(Curve([100, 90, 70, 50]))).generate([[5]], 6)
+    assert {len(tokens) for tokens in reads[1:]} == {2}
+
+
+@pytest.mark.parametrize("scheduler", [None, "prefix", "async"])
+@pytest.mark.parametrize("name", ["dspark", "dflash"])
+def test_greedy_output_does_not_depend_on_the_scheduler(mini, name, scheduler):
+    prompts = [prompt.text for prompt in shipped_prompts("test", 2)]
+    scheduled = Engine(mini, load_drafter(name, mini), scheduler, 3).generate(prompts, 40, 0)
+    plain = Engine(mini).generate(prompts, 40, 0)
+    assert [c.token_ids for c in scheduled] == [c.token_ids for c in plain]
+
+
+class Peeking:
+    def choose(self, request_ids, confidence):
+        return (confidence[:, 1] > np.median(confidence[:, 1])) * confidence.shape[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["length 1", "threshold", "prefix", "async", "early exit", "peeking"]
+)
+def test_the_statistical_audit(mini, dspark, name):
+    typical = np.array(dspark.calibration.typical)
+    scheduler = {
+        "length 1": FixedLength(1),
+        "threshold": StaticThreshold(0.3),
+        "prefix": PrefixScheduler(LINE),
+        "async": AsyncScheduler(LINE, dspark.calibration.rates),
+        "early exit": EarlyExit(PrefixScheduler(LINE), LINE, typical),
+        "peeking": Peeking(),
+    }[name]
+    prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
+    result = audit(Engine(mini, dspark, scheduler, max_batch=200), prompt, samples=4000)
+    assert result.passed == (name != "peeking")
+    assert result.guesses_verified > 0.2 and result.detectable < 0.06
+
+
+def test_the_audit_catches_the_bias_that_it_claims_to():
+    rng, bias = np.random.default_rng(0), detectable_bias(cells=4, samples=2000)
+    skewed, fair = 0.25 + np.array([1, 1, -1, -1]) * bias / 2, dict.fromkeys(range(4), 0.25)
+    caught = [goodness_of_fit(rng.choice(4, 2000, p=skewed), fair) < 0.001 for _ in range(200)]
+    assert 0.83 < np.mean(caught) < 0.97
+
+
+def test_a_scheduler_forgets_earlier_runs(mini, dspark):
+    engine = Engine(mini, dspark, AsyncScheduler(LINE, [0.0] * 7))
+    assert engine.generate(["Hi"], 30) == engine.generate(["Hi"], 30)
+
+
+@pytest.mark.parametrize("answer", [[], [1, 1], [8], [-1], [0.5], None])
+def test_a_scheduler_that_answers_nonsense_is_named(mini, dspark, answer):
+    class Broken:
+        def choose(self, request_ids, confidence):
+            return answer
+
+    with pytest.raises(DSparkError, match="scheduler must give 1 whole numbers from 0 to 7"):
+        Engine(mini, dspark, Broken()).generate(["Hi"], 8)
+
+
+def test_load_aware_schedulers_need_confidence(mini):
+    with pytest.raises(DSparkError, match="confidence"):
+        Engine(mini, load_drafter("ngram", mini), "prefix")
+
+
+def test_a_thousand_mixed_requests_share_one_small_cache(tiny, tiny_dspark, monkeypatch):
+    prompts, caches, new_cache = [[i % 96] * (1 + i % 23) for i in range(1000)], [], tiny.new_cache
+    engine = Engine(tiny, tiny_dspark, AsyncScheduler(LINE, [0.5] * 5), max_batch=32)
+    monkeypatch.setattr(tiny, "new_cache", lambda *size: caches.append(size) or new_cache(*size))
+    completions = engine.generate(prompts, 20, stop_token_ids=range(0, 96, 12))
+    assert [c.prompt_ids for c in completions] == prompts
+    assert all(c.finish_reason for c in completions)
+    assert len({len(c.token_ids) for c in completions}) > 10
+    assert caches == [(23 + 20 + 5, 32)]
+
+
+def test_the_engine_is_usable_after_an_interrupt(mini, dspark, monkeypatch):
+    engine = Engine(mini, dspark)
+    expected, calls, logits = engine.generate(["Hi", "Why?"], 30), count(), mini.logits
+
+    def interrupted(hidden):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return logits(hidden)
+
+    monkeypatch.setattr(mini, "logits", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(["Hi", "Why?"], 30)
+    assert engine.generate(["Hi", "Why?"], 30) == expected
+
+
+def test_a_table_is_measured_once_for_each_setting(mini, dspark, monkeypatch):
+    table, path = cost_table(mini, dspark), table_path(mini, dspark)
+    assert cost_table(mini, dspark) == table != cost_table(mini, dspark, remeasure=True)
+    assert table_path(mini, load_drafter("dflash", mini)) != path
+    monkeypatch.setattr(profile, "describe_hardware", lambda device: "another machine")
+    assert table_path(mini, dspark) != path
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda saved: saved["table"]["verify"][0].pop(), "gaps"),
+        (lambda saved: saved["table"]["draft"].pop(), "gaps"),
+        (lambda saved: saved["table"].update(ragged=[0, 1]), "zero"),
+        (lambda saved: saved["table"].update(prefill=float("nan")), "NaN"),
+        (lambda saved: saved["table"].update(requests=[2, 4]), "rise from 1"),
+        (lambda saved: saved["measured_on"].update(hardware="a GPU"), "measured on.*a GPU"),
+        (lambda saved: saved.update(format=2), "newer release"),
+    ],
+)
+def test_a_bad_table_is_never_used(mini, dspark, damage, message):
+    cost_table(mini, dspark)
+    saved = json.loads(table_path(mini, dspark).read_text())
+    damage(saved)
+    table_path(mini, dspark).write_text(json.dumps(saved))
+    with pytest.raises(DSparkError, match=f"{message}.*dspark profile"):
+        Engine(mini, dspark)
+
+
+def test_profiling_ignores_disturbed_rounds(tiny, tiny_dspark, monkeypatch):
+    rng = np.random.default_rng(0)
+
+    def noisy_round(self, batch, lengths):
+        seconds = (10 + sum(lengths)) * rng.choice([1, 1, 1, 5])
+        return Step([], seconds=1 + seconds, draft_seconds=1)
+
+    monkeypatch.setattr(profile, "SWEEPS", 5)
+    monkeypatch.setattr(profile._Bench, "_round", noisy_round)
+    table = profile.profile(tiny, tiny_dspark, seconds=1e6)
+    assert table.verify == [[10 + size * n for n in table.lengths] for size in table.requests]
+
+
+def test_arrivals():
+    assert burst_arrivals(5, 2, 3.0) == [0, 0, 3, 3, 6]
+    gaps = np.diff(poisson_arrivals(5000, per_second=4))
+    assert (gaps.mean(), gaps.std()) == pytest.approx((0.25, 0.25), rel=0.05)
+
+
+def test_a_load_test_accounts_for_every_token(mini, dspark):
+    prompts, engines = shipped_prompts("test", 3), {"": Engine(mini, dspark, "fixed", max_batch=2)}
+    [result] = load_test(engines, prompts, burst_arrivals(9, 3, 1000), 12).values()
+    users = result.requests
+    assert len(users) == 9 and users.tokens.sum() == result.steps.tokens.sum()
+    assert ((users.arrived < users["first"]) & (users["first"] <= users["last"])).all()
+    assert result.steps.requests.max() == 2 and result.steps.end.max() > 2000
+
+
+def test_the_simulator_on_a_case_worked_by_hand():
+    """Every round accepts 2 guesses and takes 0.1 s, so a user gains 30 tokens a second."""
+    replay, flat = (np.full((5, 3), 0.5), np.full(5, 2)), Curve([10] * 16)
+    for scheduler, per_user in [(None, 10), (FixedLength(1), 20), (FixedLength(), 30)]:
+        summary = simulate(*replay, scheduler, flat, 4, requests=8, response_tokens=600).summary()
+        assert summary["tokens_per_s_per_user"] == pytest.approx(per_user, rel=0.01)
+        assert summary["throughput"] == pytest.approx(4 * per_user, rel=0.01)
