@@ -3,7 +3,7 @@ BIN := .venv/bin
 NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: book test lint test-book test-download sync
+.PHONY: book test lint test-book test-download test-oldest sync
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
 book: .venv/installed
@@ -32,6 +32,11 @@ test-book: book
 # Compare with transformers on smollm2-135m, which is downloaded.
 test-download: .venv/installed
 	$(BIN)/pytest -q -m download
+
+# The target's tests again, on the oldest transformers that we accept.
+test-oldest: .venv/installed
+	$(BIN)/python -m pip install -q --upgrade --target _build/oldest "transformers==5.15.*" "huggingface_hub==1.27.*"
+	PYTHONPATH=_build/oldest $(BIN)/pytest -q tests/test_target.py tests/test_lossless.py -k "not sampl and not biased"
 
 # Copy the library's definitions into the chapters.
 sync: .venv/installed

@@ -10,6 +10,7 @@ from torch import Tensor
 from dspark_mini.errors import DSparkError, require_integer
 
 GREEDY_BELOW = 1e-5  #: Temperatures under this pick the most likely token.
+GROUP = 128  #: Vocabularies are usually padded to a multiple of this.
 
 
 @dataclass
@@ -65,6 +66,13 @@ class Sampler:
 
     def draw(self, weights: Tensor) -> Tensor:
         """Draw one index ``[...]`` from each row of unnormalised ``weights [..., V]``."""
+        width = weights.shape[-1]
+        if weights.numel() > 2**17 and width > GROUP and width % GROUP == 0:
+            # Draw a group, then a member: the same distribution, without a huge running sum.
+            groups = weights.unflatten(-1, (-1, GROUP))
+            group = self.draw(groups.sum(-1))
+            members = groups.take_along_dim(group[..., None, None], -2)[..., 0, :]
+            return GROUP * group + self.draw(members)
         cumulative = weights.cumsum(-1, dtype=torch.float64)
         total = cumulative[..., -1:]
         if not (total > 0).all():
@@ -86,7 +94,9 @@ class Sampler:
             logits, tokens = _top_k_with_ties(logits, self.top_k)
         elif self.top_p is not None:
             logits, tokens = logits.sort(dim=-1, descending=True)
-        probs = (logits.float() / self.temperature).softmax(-1)
+        # One copy, reused: in a large batch, fresh memory costs more than the arithmetic.
+        probs = logits.detach().to(torch.float32, copy=True).contiguous().div_(self.temperature)
+        torch.softmax(probs, -1, out=probs)
         if self.top_p is not None and self.top_p < 1:
             probs = probs * (probs.cumsum(-1) - probs < self.top_p)
             probs = probs / probs.sum(-1, keepdim=True)

@@ -47,6 +47,11 @@ class Draft:
             return submitted.astype(float)
         return submitted * self.confidence_logits.double().sigmoid().cpu().numpy()
 
+    def part(self, requests: slice) -> "Draft":
+        """The guesses of some of the requests, without their confidence."""
+        fields = self.tokens, self.probs, self.support, self.lengths
+        return Draft(*(field[requests] for field in fields))  # type: ignore[arg-type]
+
     def cut(self, lengths: list[int]) -> "Draft":
         """The same draft, submitting at most ``lengths`` guesses per request."""
         pairs = zip(self.lengths, lengths, strict=True)

@@ -40,7 +40,7 @@ def drafted(drafter, target, tokens, sampler):
 @pytest.mark.parametrize("name", ["dspark", "dflash", "dspark_rnn", "dspark_gated"])
 def test_training_and_decoding_give_the_same_distributions(name, tiny, mini):
     target = tiny if "_" in name else mini
-    drafter = load_drafter(PARITY / name if "_" in name else name, target)
+    drafter = load_drafter(PARITY / name if "_" in name else name, target).calibrated(None)
     context, sampler, size = list(range(20, 31)), Sampler(1), drafter.block_size
     draft = drafted(drafter, target, context, sampler)
 

@@ -5,10 +5,10 @@ import torch
 from conftest import PARITY
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
-from dspark_mini.decode import speculative_decode
+from dspark_mini.decode import begin, speculative_decode
 from dspark_mini.engine import engine as engine_module
 from dspark_mini.sampling import Sampler
-from dspark_mini.scheduling.static import FixedLength
+from dspark_mini.scheduling.static import FixedLength, StaticThreshold
 from dspark_mini.verify import Draft
 
 PROMPT = [3, 1, 4, 1, 5]
@@ -41,6 +41,18 @@ def test_requests_join_as_others_leave_and_come_back_in_order(tiny, tiny_dspark)
         (running.discard if completion.finish_reason else running.add)(index)
         assert len(running) <= 4
     assert seen_a_newcomer_join
+
+
+def test_verifying_a_few_requests_at_a_time_changes_nothing(tiny, tiny_dspark):
+    engine = Engine(tiny, tiny_dspark, StaticThreshold(0.5))
+    prompts = [[i, 7, i] for i in range(7)]
+    completions = [begin(tiny, prompt, 12) for prompt in prompts]
+    batch = engine.new_batch(completions, Sampler(0))
+    batch.rows_at_once = 5
+    batch.admit(list(enumerate(completions)))
+    while batch.running:
+        batch.step()
+    assert completions == engine.generate(prompts, 12, temperature=0)
 
 
 def test_two_streams_of_one_engine_do_not_disturb_each_other(tiny, tiny_dspark):

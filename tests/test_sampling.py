@@ -36,6 +36,13 @@ def test_samples_follow_probs():
     assert goodness_of_fit(samples, dict(enumerate(sampler.probs(logits).tolist()))) > 0.001
 
 
+def test_a_large_draw_follows_its_weights():
+    weights = torch.zeros(512)
+    weights[[0, 127, 128, 300, 511]] = torch.tensor([1.0, 2, 3, 4, 10])
+    samples = Sampler().draw(weights.expand(100, 50, -1)).flatten().tolist()
+    assert goodness_of_fit(samples, dict(enumerate((weights / 20).tolist()))) > 0.001
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 2}, {"top_p": 0.5}])
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
 def test_broken_logits_raise(options, broken):

@@ -137,7 +137,7 @@ def test_a_cost_table_returns_what_was_measured_and_joins_the_dots():
     assert TABLE.seconds(4, 0, 0) == 12
     assert TABLE.seconds(4, 2, [2, 8]).tolist() == pytest.approx([4 + 16, 4 + 20])
     assert TABLE.seconds(2, 0, 0) == pytest.approx(10 + 2 / 3)
-    assert TABLE.seconds(8, 2, 16) == 48
+    assert TABLE.seconds(7, 2, 14) == pytest.approx(7 + 28)
 
 
 @pytest.mark.parametrize("bad", [0, -1, float("nan"), float("inf"), None])

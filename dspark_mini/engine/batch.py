@@ -59,6 +59,9 @@ class RunningBatch:
         self.cache = target.new_cache(capacity, rows)
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
         self.running: dict[int, Request] = {}
+        # A CPU is fastest on a few distributions at a time, which stay in its cache.
+        values = 2**20 if target.device.type == "cpu" else 2**26
+        self.rows_at_once = max(1, values // target.config.vocab_size)
 
     @torch.inference_mode()
     def admit(self, requests: list[Request]) -> Step:
@@ -116,8 +119,16 @@ class RunningBatch:
         output = self._read(
             {row: anchors[row] + g for row, g in zip(anchors, guesses, strict=True)}
         )
-        target_probs = self.sampler.probs(self.target.logits(output.hidden))
-        accepted, next_tokens = torch.stack(verify(draft, target_probs, self.sampler)).tolist()
+        target_logits, verdicts = self.target.logits(output.hidden), []
+        first_row = [0, *accumulate(length + 1 for length in draft.lengths)]
+        size = max(1, self.rows_at_once * len(anchors) // len(target_logits))
+        for low in range(0, len(anchors), size):
+            high = min(low + size, len(anchors))
+            target_probs = self.sampler.probs(target_logits[first_row[low] : first_row[high]])
+            verdicts.append(
+                torch.stack(verify(draft.part(slice(low, high)), target_probs, self.sampler))
+            )
+        accepted, next_tokens = torch.cat(verdicts, 1).tolist()
         logits = [] if draft.confidence_logits is None else draft.confidence_logits.tolist()
         for i, row in enumerate(anchors):
             self.running[row][1].commit(guesses[i], accepted[i], next_tokens[i], *logits[i : i + 1])
@@ -131,7 +142,8 @@ class RunningBatch:
         return output
 
     def _commit_plain(self, rows: list[int], hidden: Tensor) -> None:
-        tokens = self.sampler.sample(self.target.logits(hidden)).tolist()
+        parts = self.target.logits(hidden).split(self.rows_at_once)
+        tokens = torch.cat([self.sampler.sample(part) for part in parts]).tolist()
         for row, token in zip(rows, tokens, strict=True):
             self.running[row][1].commit([], 0, token)
             self._settle(row)

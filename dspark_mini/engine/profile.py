@@ -78,7 +78,7 @@ def profile(target: Target, drafter: Drafter, seconds: float = SECONDS) -> CostT
     start, bench, took = time.perf_counter(), _Bench(target, drafter), 0.0
     sizes: list[int] = []
     for size in BATCH_SIZES:
-        if sizes and time.perf_counter() - start + 2 * took > seconds / 3:
+        if sizes and time.perf_counter() - start + 2 * took > seconds / 4:
             break
         took = bench.measure(size)
         sizes.append(size)
@@ -130,17 +130,18 @@ class _Bench:
         block_size = self.drafter.block_size
         capacity = CONTEXT + block_size + 1
         batch = RunningBatch(self.target, self.drafter, _Scripted([]), sampler, size, capacity)
-        times = {}
-        if size == 1:
-            times["prefill", 0] = batch.admit([(0, Completion([0] * PROMPT, 1, ()))]).seconds
-        for length in self.lengths:
-            step = self._round(batch, [length] * size)
-            times["draft", length] = step.draft_seconds or 1e-9
-            times["verify", length] = step.seconds - step.draft_seconds
-        step = self._round(batch, [block_size] + [0] * (size - 1))
-        times["ragged", 0] = step.seconds - step.draft_seconds
-        for (part, length), seconds in times.items():
+
+        def keep(part: str, length: int, seconds: float) -> None:
             self.best[part, size, length] = min(self.best[part, size, length], seconds)
+
+        if size == 1:
+            keep("prefill", 0, batch.admit([(0, Completion([0] * PROMPT, 1, ()))]).seconds)
+        step = self._round(batch, [block_size] + [0] * (size - 1))
+        keep("ragged", 0, step.seconds - step.draft_seconds)
+        for length in self.lengths * max(1, 3 // size):  # one request is cheap, and matters most
+            step = self._round(batch, [length] * size)
+            keep("draft", length, step.draft_seconds)
+            keep("verify", length, step.seconds - step.draft_seconds)
         return time.perf_counter() - start
 
     def _round(self, batch: RunningBatch, lengths: list[int]) -> Step:

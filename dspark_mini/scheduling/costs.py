@@ -45,7 +45,7 @@ class CostTable:
     Drafting and attention cost more with more requests, so the token count alone is not enough.
 
     Attributes:
-        requests: The batch sizes measured, rising from 1. Larger ones are scaled from the last.
+        requests: The batch sizes measured, rising from 1. Beyond them, the last line goes on.
         lengths: The numbers of guesses per request measured, rising from 0 to the block size.
         draft: For each batch size, the time to draft each length but 0.
         verify: For each batch size, the rest of the round when all requests have each length.
@@ -89,14 +89,14 @@ class CostTable:
 
     def _at(self, table: list[Any], requests: int) -> Any:
         """The row for a batch size, which need not be one of those measured."""
-        above = bisect_left(self.requests, requests)
-        if above == len(self.requests):
-            return np.multiply(table[-1], requests / self.requests[-1])
+        above = min(bisect_left(self.requests, requests), len(self.requests) - 1)
         if self.requests[above] == requests:
             return table[above]
+        if above == 0:
+            return np.multiply(table[0], requests)
         low, high = self.requests[above - 1 : above + 1]
-        share = (requests - low) / (high - low)
-        return np.multiply(table[above - 1], 1 - share) + np.multiply(table[above], share)
+        slope = np.subtract(table[above], table[above - 1]).clip(min=0) / (high - low)
+        return table[above - 1] + slope * (requests - low)
 
 
 def _require_positive(name: str, values: ArrayLike, shape: tuple[int, ...]) -> None:

@@ -18,10 +18,9 @@ def best_slots(survival: np.ndarray, requests: int, costs: Costs) -> int:
     rates = [requests / costs.seconds(requests, 0, 0)]
     for slots in range(1, survival.shape[1] + 1):
         ranked = -np.sort(-survival[:, :slots], axis=None)
-        # The samples stand for the batch, so each counts as this fraction of a guess.
-        share = requests / len(survival)
-        guesses = np.arange(1, requests * slots + 1)
-        gains = np.interp(guesses, share * np.arange(1, len(ranked) + 1), share * ranked.cumsum())
+        totals, guesses = np.concatenate([[0], ranked.cumsum()]), np.arange(1, requests * slots + 1)
+        share = requests / len(survival)  # each sample stands for this many of the batch's drafts
+        gains = share * np.interp(guesses / share, np.arange(len(totals)), totals)
         rates.append(((requests + gains) / costs.seconds(requests, slots, guesses)).max())
     return int(np.argmax(rates))
 

@@ -67,7 +67,8 @@ def new_model(
     backbone.mask_embedding.copy_(target.embedding.float().mean(0))
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
-        backbone.norm.weight.fill_(0.3)  # small logits, so that early mistakes are mild
+        # Logits that spread by less than 1, so that early mistakes are mild.
+        backbone.norm.weight.fill_(0.72 / target.head.float().std(0).norm().item())
         for name, weight in backbone.named_parameters():
             if "o_proj" in name or "down_proj" in name:
                 nn.init.zeros_(weight)

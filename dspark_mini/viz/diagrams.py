@@ -44,7 +44,7 @@ def decode_round() -> HTML:
     canvas.down(xs[1:4], 218, 250)
     canvas.row(xs[1:], 264, ["x₁", "x₂", "new"], ["accepted", "accepted", "corrected"])
     canvas.label(468, 264, "from max(p₃ − q₃, 0);\nit is the next anchor", ORANGE, "start")
-    return canvas.show("One round. The output above each token judges the guess that follows it.")
+    return canvas.show("One round. The output at each token judges the guess that follows it.")
 
 
 def collision() -> HTML:
@@ -167,7 +167,7 @@ def shared_budget() -> HTML:
         kinds = ["drafted" if a > 0.5 else "unverified" for a in values]
         canvas.row(xs, y, [f"{a:.1f}" for a in values], kinds)
         canvas.arrow((440, y), (508, 85 + 15 * row))
-    canvas.box(572, 100, "one target pass:\n3 anchors and\nthe best 4 guesses", "anchor", 128)
+    canvas.box(572, 100, "one target pass:\n3 anchors and\nthe top 4 guesses", "anchor", 128)
     return canvas.show("The requests share one pass, so they should compete for its places.")
 
 

@@ -10,6 +10,7 @@ from IPython.display import HTML
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from torch import Tensor
 
 from dspark_mini.viz.interactive import image
@@ -50,7 +51,7 @@ def show_table(table: pd.DataFrame, note: str) -> HTML:
 
     def cell(value: Any) -> str:
         if isinstance(value, float):
-            return "–" if np.isnan(value) else f"{value:.2f}"
+            return "–" if np.isnan(value) else f"{value:.{0 if abs(value) >= 100 else 2}f}"
         return as_text(str(value))
 
     rows = [[cell(value) for value in row] for row in table.itertuples(index=False)]
@@ -62,13 +63,21 @@ def lines(
     xlabel: str,
     ylabel: str,
     ylim: tuple[float, float] | None = None,
+    log: bool = False,
 ) -> Figure:
     """One line for each series, against its index. Short series get markers."""
     figure, ax = axes(xlabel, ylabel)
     for (name, values), marker in zip(series.items(), "os^Dv<>", strict=False):
         ax.plot(values.index, values, label=name, marker=marker * (len(values) <= 16), markersize=4)
-    ax.set_ylim(ylim)
-    if all(pd.api.types.is_integer_dtype(values.index) for values in series.values()):
+    if ylim:
+        ax.set_ylim(ylim)
+    if log:
+        ax.loglog()
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
+    elif all(pd.api.types.is_integer_dtype(values.index) for values in series.values()):
         ax.locator_params(axis="x", integer=True)
     if len(series) > 1:
         ax.legend(frameon=False)
