@@ -95,8 +95,8 @@ def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
     for number, row in _text_rows(text):
         try:
             yield number, json.loads(row["prompt"])
-        except ValueError as error:
-            raise DSparkError(f"line {number} is not a JSON object ({error.args[0]})") from None
+        except json.JSONDecodeError as error:
+            raise DSparkError(f"line {number} is not a JSON object ({error.msg})") from None
 
 
 def _csv_rows(text: str) -> Iterator[tuple[int, Any]]:

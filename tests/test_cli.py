@@ -74,11 +74,12 @@ def test_calibrate_stores_a_calibration_and_keeps_it(mini, tmp_path):
 
 def test_profile_and_load():
     assert [row["requests"] for row in json.loads(run("profile", "--json").stdout)] == [1, 4]
-    for arrivals in ([], ["--rate", 50], ["--rate", 50, "--burst", 3]):
+    for arrivals in ([], ["--rate", 50, "--simulate"], ["--rate", 50, "--burst", 3]):
         sizes = ["--concurrency", 2, "--requests", 4, "--max-new-tokens", 8]
         rows = json.loads(run("load", *sizes, *arrivals, "--json").stdout)
         verified = {row["policy"]: row["verified_per_request"] for row in rows}
         assert [verified[policy] for policy in ("plain", "1", "fixed")] == [1, 2, 8]
+        assert all((row.get("simulated", 0) > 0) == ("--simulate" in arrivals) for row in rows)
 
 
 def test_bench_reports_every_contestant():

@@ -52,7 +52,7 @@ def test_algorithm_1_is_optimal_when_throughput_has_one_peak(confidence, curve):
 
 @given(confidences, any_curve)
 def test_the_asynchronous_budget_is_optimal_on_any_curve(confidence, curve):
-    scheduler, ids = AsyncScheduler(curve, [0.5] * 3), range(len(confidence))
+    scheduler, ids = AsyncScheduler(curve, [1] * 3), range(len(confidence))
     lengths = [scheduler.choose(ids, confidence) for _ in range(3)][-1]
     assert theta(lengths, confidence, curve) == pytest.approx(
         best_by_budget(confidence, curve).max()

@@ -108,6 +108,9 @@ def load(
     burst: Annotated[
         int | None, Option(min=1, help="With --rate, arrive this many at once, not at random.")
     ] = None,
+    simulate: Annotated[
+        bool, Option("--simulate", help="Add the throughput that the simulator predicts.")
+    ] = False,
     max_new_tokens: Annotated[int, Option(min=2, help="The longest response.")] = 128,
     temperature: options.Temperature = 0.7,
     seed: options.Seed = 0,
@@ -120,6 +123,8 @@ def load(
     import pandas as pd
 
     from dspark_mini import load_drafter, load_target
+    from dspark_mini.drafters.dspark import BlockDrafter
+    from dspark_mini.evaluation.confidence import record_rounds, replay_of
     from dspark_mini.evaluation.frontier import POLICIES, frontier, mixed
     from dspark_mini.evaluation.load import burst_arrivals, poisson_arrivals
     from dspark_mini.progress import progress_bar
@@ -128,7 +133,12 @@ def load(
         raise DSparkError("--rate must be above 0, and --burst needs it.")
     prompts, levels = checked_inputs(files, None, save), concurrency or [8]
     target = load_target(target_name, device, dtype)
-    drafter, tables = load_drafter(name, target), []
+    drafter, tables, replay = load_drafter(name, target), [], None
+    if simulate:
+        if not isinstance(drafter, BlockDrafter):
+            raise DSparkError("--simulate needs a DSpark or DFlash drafter.")
+        rounds = record_rounds(drafter, mixed(prompts, 48), max_new_tokens, temperature, seed + 1)
+        replay = replay_of(drafter, rounds)
     with progress_bar("load", len(levels), "level", show=True) as bar:
         for level in levels:
             count, arrivals = max(requests, 2 * level), None
@@ -137,7 +147,9 @@ def load(
             elif rate:
                 arrivals = poisson_arrivals(count, rate, seed)
             workload = mixed(prompts, count), level, policies or POLICIES, arrivals
-            tables.append(frontier(target, drafter, *workload, max_new_tokens, temperature, seed))
+            tables.append(
+                frontier(target, drafter, *workload, max_new_tokens, temperature, seed, replay)
+            )
             bar.update()
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     report(pd.concat(tables), target, as_json, save, drafter=name, **settings)

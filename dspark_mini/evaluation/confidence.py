@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn.metrics import brier_score_loss, roc_auc_score
@@ -44,6 +45,14 @@ class Rounds:
         if self.logits is None:
             raise DSparkError("This drafter has no confidence head.")
         return (self.logits / torch.tensor(temperatures)).sigmoid()
+
+
+def replay_of(drafter: BlockDrafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
+    """What the simulator replays: the drafter's calibrated confidences, and the accepted counts."""
+    calibration = drafter.calibration or Calibration.guessed(drafter.block_size)
+    if rounds.logits is None:
+        return np.broadcast_to(calibration.rates, rounds.labels.shape), rounds.accepted.numpy()
+    return rounds.confidence(calibration.temperatures).double().numpy(), rounds.accepted.numpy()
 
 
 def record_rounds(

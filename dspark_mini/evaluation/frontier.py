@@ -8,7 +8,9 @@ import pandas as pd
 
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
+from dspark_mini.engine.profile import cost_table
 from dspark_mini.evaluation.load import load_test
+from dspark_mini.evaluation.simulate import simulate
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
 from dspark_mini.scheduling.static import FixedLength
@@ -41,11 +43,22 @@ def frontier(
     max_new_tokens: int = 128,
     temperature: float = 0.7,
     seed: int = 0,
+    replay: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> pd.DataFrame:
-    """One row for each policy: its load test's summary, and the size of the workload."""
+    """One row for each policy, with the summary of its load test.
+
+    Given the confidences and accepted counts of recorded rounds to ``replay``, it adds the
+    throughput that the simulator predicts from them and from the cost table.
+    """
     engines = {name: policy_engine(name, target, drafter, concurrency) for name in policies}
     results = load_test(engines, prompts, arrivals, max_new_tokens, temperature, seed)
-    served = {"requests": len(prompts)}
-    served["prompt_tokens"] = round(np.mean([len(target.encode(p.text)) for p in prompts]))
-    rows = [{"policy": name, **result.summary(), **served} for name, result in results.items()]
-    return pd.DataFrame(rows).assign(concurrency=concurrency)
+    prompt_tokens = round(np.mean([len(target.encode(p.text)) for p in prompts]))
+    rows = []
+    for name, engine in engines.items():
+        row = {"concurrency": concurrency, "policy": name, **results[name].summary()}
+        if replay is not None:
+            server = engine.scheduler if engine.drafter else None, cost_table(target, drafter)
+            workload = concurrency, len(prompts), arrivals, prompt_tokens, max_new_tokens
+            row["simulated"] = simulate(*replay, *server, *workload).summary()["throughput"]
+        rows.append(row)
+    return pd.DataFrame(rows)

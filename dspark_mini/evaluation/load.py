@@ -55,7 +55,8 @@ class LoadResult:
         steps: For each pass: its ``end`` time, ``seconds``, ``schedule_seconds``, ``requests``,
             ``slots``, ``guesses``, new ``tokens``, and whether it was a ``prefill``.
         requests: For each request: the times at which it ``arrived``, got its ``first`` token and
-            its ``last``, and the ``tokens`` that it got.
+            its ``last``; the ``tokens`` that it got; and ``unused``, the seconds of prefill that
+            belong to tokens which the end of the test cut off.
     """
 
     steps: pd.DataFrame
@@ -65,7 +66,8 @@ class LoadResult:
         """Throughput, the mean user's speed after the first token, and the median wait for it."""
         rounds, served = self.steps[~self.steps.prefill], self.requests.query("tokens > 1")
         return {
-            "throughput": self.steps.tokens.sum() / self.steps.end.max(),
+            "throughput": self.steps.tokens.sum()
+            / (self.steps.end.max() - self.requests.unused.sum()),
             "tokens_per_s_per_user": (served.tokens - 1).sum()
             / (served["last"] - served["first"]).sum(),
             "first_token_s": (self.requests["first"] - self.requests.arrived).median(),
@@ -127,7 +129,11 @@ class LoadTest:
             user = self.users[index]
             tokens += len(completion.token_ids) - user["tokens"]
             user.setdefault("first", self.now)
+            user.setdefault("prefill", step.seconds / len(step.requests))
             user.update(last=self.now, tokens=len(completion.token_ids))
+            # Charging a whole prefill for half a response would punish ragged finishes.
+            done = 1 if completion.finish_reason else user["tokens"] / completion.max_new_tokens
+            user["unused"] = user["prefill"] * (1 - done)
         self.steps.append(
             vars(step) | {"requests": len(step.requests), "tokens": tokens, "end": self.now}
         )

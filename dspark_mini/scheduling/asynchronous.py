@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dspark_mini.errors import require_integer
+from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.scheduling.costs import Costs
 from dspark_mini.scheduling.prefix import rank, throughput
 
@@ -27,7 +27,7 @@ class AsyncScheduler:
 
     def __init__(self, costs: Costs, prior: Sequence[float], lag: int = 2) -> None:
         require_integer("lag", lag, 1)
-        self.costs, self.prior, self.lag = costs, np.asarray(prior), lag
+        self.costs, self.prior, self.lag = costs, np.asarray(prior, dtype=float), lag
         self.history: deque[dict[int, np.ndarray]] = deque([{}] * lag, maxlen=lag)
 
     def fresh(self) -> "AsyncScheduler":
@@ -36,6 +36,8 @@ class AsyncScheduler:
 
     def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> list[int]:
         """The length for each request."""
+        if confidence.shape[1] > len(self.prior):
+            raise DSparkError(f"The prior needs {confidence.shape[1]} values, one for each slot.")
         old = np.tile(self.prior[: confidence.shape[1]], (len(request_ids), 1))
         for row, request_id in enumerate(request_ids):  # those who have left are not looked up
             known = self.history[0].get(request_id, self.prior)[: old.shape[1]]
