@@ -44,10 +44,14 @@ def generate(
 ) -> None:
     """Answer a prompt, colouring each token by how it came about."""
     from dspark_mini import Engine, load_drafter, load_target
+    from dspark_mini.decode import begin
     from dspark_mini.model.device import describe_hardware, dtype_name
     from dspark_mini.model.tokenizer import TextStream
+    from dspark_mini.sampling import Sampler
 
+    Sampler(temperature, top_k, top_p, seed)  # refuse bad input before anything slow happens
     target = load_target(target_name, device, dtype)
+    begin(target, prompt, max_new_tokens)
     engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
     stream = engine.stream([prompt], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()

@@ -57,8 +57,12 @@ def frontier(
     for name, engine in engines.items():
         row = {"concurrency": concurrency, "policy": name, **results[name].summary()}
         if replay is not None:
-            server = engine.scheduler if engine.drafter else None, cost_table(target, drafter)
+            scheduler = engine.scheduler if engine.drafter else None
+            confidence, accepted = replay
             workload = concurrency, len(prompts), arrivals, prompt_tokens, max_new_tokens
-            row["simulated"] = simulate(*replay, *server, *workload).summary()["throughput"]
+            result = simulate(
+                confidence, accepted, scheduler, cost_table(target, drafter), *workload
+            )
+            row["simulated"] = result.summary()["throughput"]
         rows.append(row)
     return pd.DataFrame(rows)
