@@ -1,0 +1,25 @@
+format: jb-book
+root: book/intro
+parts:
+  - caption: Draft
+    chapters:
+      - file: book/01_why_decoding_is_slow
+      - file: book/02_exact_guessing
+      - file: book/03_collisions
+      - file: book/04_parallel_drafting
+      - file: book/05_training
+      - file: book/06_markov_head
+  - caption: Schedule
+    chapters:
+      - file: book/08_confidence
+      - file: book/09_scheduling
+      - file: book/10_lossless_scheduling
+      - file: book/11_serving
+  - caption: Reference
+    chapters:
+      - file: book/reference/library
+      - file: book/reference/commands
+      - file: book/reference/files
+      - file: book/reference/results
+      - file: book/reference/api
+      - file: book/reference/contributing
