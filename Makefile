@@ -36,7 +36,8 @@ test-download: .venv/installed
 # The target's tests again, on the oldest transformers that we accept.
 test-oldest: .venv/installed
 	$(BIN)/python -m pip install -q --upgrade --target _build/oldest "transformers==5.15.*" "huggingface_hub==1.27.*"
-	PYTHONPATH=_build/oldest $(BIN)/pytest -q tests/test_target.py tests/test_lossless.py -k "not sampl and not biased"
+	PYTHONPATH=_build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -q tests/test_target.py tests/test_lossless.py -k "not sampl and not biased"
 
 # Copy the library's definitions into the chapters.
 sync: .venv/installed

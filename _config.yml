@@ -9,6 +9,7 @@ sphinx:
   extra_extensions: [sphinx-mathjax-offline, sphinx.ext.autodoc, sphinx.ext.napoleon, sphinx.ext.viewcode]
   config:
     html_static_path: [book/_static]
+    html_css_files: [book.css]
     html_theme_options: {navbar_persistent: []}
     autodoc_member_order: bysource
     autodoc_preserve_defaults: true
