@@ -26,30 +26,22 @@ def reliability_chart(predictions: Mapping[str, Tensor], labels: Tensor) -> Figu
     return figure
 
 
-def schedule_table(
-    survival: np.ndarray, lengths: Sequence[int], texts: Sequence[Sequence[str]] | None = None
-) -> str:
+def schedule_table(survival: np.ndarray, lengths: Sequence[int]) -> str:
     """Each request's guesses with their ``survival [B, K]``, marked as verified or cut."""
     rows = []
     for b, (row, length) in enumerate(zip(survival, lengths, strict=True)):
         kinds = ["drafted" if k < length else "unverified" for k in range(len(row))]
-        if texts is None:
-            cells = [chip(f" {a:.2f} ", kind) for a, kind in zip(row, kinds, strict=True)]
-        else:
-            parts = zip(texts[b], row, kinds, strict=True)
-            cells = [f"{chip(text, kind)}<br><small>{a:.2f}</small>" for text, a, kind in parts]
+        cells = [chip(f" {a:.2f} ", kind) for a, kind in zip(row, kinds, strict=True)]
         rows.append([as_text(f"request {b + 1}"), *cells])
     return grid(rows)
 
 
-def budget_chart(theta: np.ndarray, marks: Mapping[str, int], requests: int = 1) -> Figure:
-    """Throughput against the guesses verified per request, with some budgets pointed out."""
-    label = "guesses verified" + " per request" * (requests > 1)
-    series = {"": pd.Series(theta, np.arange(len(theta)) / requests)}
-    figure = lines(series, label, "expected tokens per second")
+def budget_chart(theta: np.ndarray, marks: Mapping[str, int]) -> Figure:
+    """Throughput against the number of guesses verified, with some budgets pointed out."""
+    figure = lines({"": pd.Series(theta)}, "guesses verified", "expected tokens per second")
     ax = figure.axes[0]
     for (name, budget), marker in zip(marks.items(), "vs", strict=False):
-        ax.plot(budget / requests, theta[budget], marker, markersize=10, label=name)
+        ax.plot(budget, theta[budget], marker, markersize=10, label=name)
     ax.legend(frameon=False)
     return figure
 
