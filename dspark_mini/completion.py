@@ -65,6 +65,11 @@ class Completion:
         """Draft tokens verified in each round."""
         return [len(round.guesses) for round in self.rounds]
 
+    def up_to_stop(self, tokens: Sequence[int]) -> int:
+        """How many of ``tokens`` there are up to the first stop token, itself included."""
+        stops = (i + 1 for i, token in enumerate(tokens) if token in self.stop_token_ids)
+        return next(stops, len(tokens))
+
     def commit(
         self,
         guesses: Sequence[int],
@@ -77,10 +82,9 @@ class Completion:
         last: Fate = "corrected" if accepted < len(guesses) else "bonus" if guesses else "plain"
         fates: list[Fate] = ["accepted"] * accepted + [last]  # type: ignore[assignment]
         tokens = [*guesses[:accepted], next_token]
-        stop = next((i for i, token in enumerate(tokens) if token in self.stop_token_ids), None)
-        if stop is not None and stop < accepted:  # the round ends at the accepted stop token
-            tokens = guesses = tokens[: stop + 1]
-            accepted = stop + 1
+        if (end := self.up_to_stop(tokens)) <= accepted:  # the round ends at an accepted stop token
+            tokens = guesses = tokens[:end]
+            accepted = end
         if self.token_ids:
             self.rounds.append(Round(guesses, accepted, len(tokens), confidence_logits))
 

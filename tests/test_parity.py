@@ -1,4 +1,4 @@
-"""Our DFlash and DSpark compute what DeepSeek's released code computes."""
+"""Our DFlash, DSpark and Eagle3 compute what DeepSeek's released code computes."""
 
 from functools import partial
 
@@ -12,11 +12,12 @@ from dspark_mini.decode import speculative_decode
 from dspark_mini.drafters.heads import teacher_forced_bias
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.static import StaticThreshold
-from dspark_mini.training.anchors import label_slots
+from dspark_mini.training.anchors import Slots, at, label_slots
 from dspark_mini.training.features import Example
 from dspark_mini.training.forward import draft_logits, packed_hidden, target_probs
 from dspark_mini.training.losses import draft_losses
 from dspark_mini.training.recipe import named_recipe
+from dspark_mini.training.unroll import unrolled_hidden
 from dspark_mini.verify import verify
 
 DSPARKS = ["dspark_markov", "dspark_rnn", "dspark_gated"]
@@ -28,7 +29,7 @@ def load(name, target):
     return load_drafter(PARITY / name, target), load_file(PARITY / name / "expected.safetensors")
 
 
-@every_folder
+@pytest.mark.parametrize("name", ["eagle3", "dflash", *DSPARKS])
 def test_prompt_features_and_logits(name, tiny):
     drafter, expected = load(name, tiny)
     output = tiny.read(expected["prompt"].tolist(), feature_layers=drafter.feature_layers)
@@ -76,6 +77,53 @@ def test_whole_decodes(name, tiny):
         assert_same_decode(completion, expected, "greedy")
         assert [r.guesses for r in completion.rounds] == expected["greedy.draft_tokens"].tolist()
     assert_same_decode(run(stop_token_ids=[int(expected["stop.token"])])[0], expected, "stop")
+
+
+def test_eagle_decodes(tiny):
+    drafter, expected = load("eagle3", tiny)
+    prompt, stop = expected["prompt"].tolist(), int(expected["stop.token"])
+    run = partial(Engine(tiny, drafter, "fixed").generate, [prompt], 40, temperature=0)
+    for completion in run()[0], speculative_decode(tiny, drafter, prompt, Sampler(0), 40):
+        assert_same_decode(completion, expected, "greedy")
+        assert [r.guesses for r in completion.rounds] == expected["greedy.draft_tokens"].tolist()
+    assert_same_decode(run(stop_token_ids=[stop])[0], expected, "stop")
+
+
+@pytest.mark.parametrize("round_name", ["round1", "round2"])
+def test_inside_an_eagle_round(round_name, tiny):
+    drafter, expected = load("eagle3", tiny)
+    tokens, cache = expected[f"{round_name}.tokens"].tolist(), drafter.new_cache(64, rows=1)
+    drafter.observe(cache, tiny.read(tokens[:-1], feature_layers=drafter.feature_layers))
+    states, logits, greedy = [], [], Sampler(0)
+    drafter._frozen.register_forward_hook(lambda _, inputs, output: states.append(output))
+    greedy.probs = lambda row: logits.append(row) or Sampler(0).probs(row)
+    draft = drafter.draft(cache, {0: tokens}, greedy)
+    assert draft.tokens[0].tolist() == expected[f"{round_name}.draft_tokens"].tolist()
+    close(torch.cat(states), expected[f"{round_name}.hidden"])
+    close(torch.cat(logits), expected[f"{round_name}.logits"])
+
+
+def test_training_time_test(tiny):
+    """DeepSpec starts a chain at every row, so every position from 1 on is an anchor here."""
+    drafter, everything = load("eagle3", tiny)
+    expected = {k.removeprefix("train."): v for k, v in everything.items()}
+    model, tokens = drafter.model, expected["input_ids"]
+    batch = Example(tokens, None, expected["features"], expected["final_hidden"], None)
+    positions = (torch.arange(1, 19)[:, None] + torch.arange(5)).expand(2, -1, -1)
+    counted = expected["supervised"].bool().permute(1, 2, 0)
+    slots = Slots(positions, at(tokens, positions), at(tokens, positions + 1), counted)
+
+    logits = unrolled_hidden(model, batch, slots) @ tiny.head.T
+    close(logits[counted], expected["logits"].permute(1, 2, 0, 3)[counted])
+    probs, passes = target_probs(model, batch, slots, temperature=1), []
+    for only in torch.eye(5):
+        mean = draft_losses(logits, probs, slots.labels, None, counted * only)["soft_ce"]
+        passes.append(mean * (counted * only).sum() / tokens.numel())
+    close(torch.stack(passes), expected["step_losses"])
+    loss = torch.stack(passes) @ 0.8 ** torch.arange(5.0)
+    close(loss, expected["loss"].squeeze())
+    loss.backward()
+    close(model.backbone.fc.weight.grad, expected["grad_fc"])
 
 
 @pytest.mark.parametrize("name", DSPARKS)

@@ -28,7 +28,7 @@ def generate(
     prompt: Annotated[str, Argument(help="What to ask.")],
     target_name: options.TargetName = None,
     drafter: Annotated[
-        str, Option(help="dspark, dflash, ngram, a folder, a hub id, or none to decode plainly.")
+        str, Option(help="dspark, dflash, eagle3, ngram, a folder, a hub id, or none (plain).")
     ] = "dspark",
     scheduler: Annotated[
         str | None, Option(help="fixed, prefix or async. [default: the fastest lossless one]")

@@ -15,7 +15,7 @@ TargetName = Annotated[
 ]
 DrafterNames = Annotated[
     list[str] | None,
-    Option("--drafter", help="dspark, dflash, ngram, a folder or a hub id. Repeat it to compare."),
+    Option("--drafter", help="dspark, dflash, eagle3, ngram, a folder or a hub id; repeatable."),
 ]
 Device = Annotated[str | None, Option(help="cpu or cuda. [default: cuda if there is one]")]
 Dtype = Annotated[

@@ -10,7 +10,7 @@ from dspark_mini.cli.measure import checked_inputs
 from dspark_mini.cli.output import report
 from dspark_mini.errors import DSparkError
 
-DrafterName = Annotated[str, Option("--drafter", help="dspark, dflash or a folder.")]
+DrafterName = Annotated[str, Option("--drafter", help="dspark, dflash, eagle3 or a folder.")]
 
 
 def calibrate(
@@ -30,8 +30,7 @@ def calibrate(
     """Fit STS on held-out prompts, store it with the drafter, and score it on others."""
     from dspark_mini import load_target
     from dspark_mini.drafters.checkpoint import load_model, save_calibration
-    from dspark_mini.drafters.dspark import BlockDrafter
-    from dspark_mini.drafters.loading import drafter_folder
+    from dspark_mini.drafters.loading import as_drafter, drafter_folder
     from dspark_mini.evaluation.confidence import before_and_after, fit_calibration, record_rounds
     from dspark_mini.prompts import shipped_prompts
 
@@ -48,7 +47,7 @@ def calibrate(
     if (folder / "calibration.json").exists() and not replace:
         raise DSparkError(f"{folder} is already calibrated. Add --replace to fit it again.")
 
-    drafter = BlockDrafter(load_model(folder, target))
+    drafter = as_drafter(load_model(folder, target))
     fitting = record_rounds(drafter, to_fit, max_new_tokens, temperature, seed, True)
     scoring = record_rounds(drafter, to_score, max_new_tokens, temperature, seed + 1, True)
     calibration = fit_calibration(fitting)
@@ -123,7 +122,7 @@ def load(
     import pandas as pd
 
     from dspark_mini import load_drafter, load_target
-    from dspark_mini.drafters.dspark import BlockDrafter
+    from dspark_mini.drafters.trained import TrainedDrafter
     from dspark_mini.evaluation.confidence import record_rounds, replay_of
     from dspark_mini.evaluation.frontier import POLICIES, frontier, mixed
     from dspark_mini.evaluation.load import burst_arrivals, poisson_arrivals
@@ -135,8 +134,8 @@ def load(
     target = load_target(target_name, device, dtype)
     drafter, tables, replay = load_drafter(name, target), [], None
     if simulate:
-        if not isinstance(drafter, BlockDrafter):
-            raise DSparkError("--simulate needs a DSpark or DFlash drafter.")
+        if not isinstance(drafter, TrainedDrafter):
+            raise DSparkError("--simulate needs a trained drafter.")
         rounds = record_rounds(drafter, mixed(prompts, 48), max_new_tokens, temperature, seed + 1)
         replay = replay_of(drafter, rounds)
     with progress_bar("load", len(levels), "level", show=True) as bar:

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from dspark_mini.cli import options
+from dspark_mini.errors import DSparkError
 
 remake = typer.Typer(help="Remake the shipped data.", no_args_is_help=True, rich_markup_mode=None)
 NewPath = Annotated[Path, Argument(help="Where to save it. Nothing may be there yet.")]
@@ -16,11 +17,14 @@ NewPath = Annotated[Path, Argument(help="Where to save it. Nothing may be there 
 
 def train(
     target_name: options.TargetName = None,
-    kind: Annotated[str, Option("--drafter", help="dspark or dflash.")] = "dspark",
+    kind: Annotated[str, Option("--drafter", help="dspark, dflash or eagle3.")] = "dspark",
     files: options.PromptFiles = None,
     per_domain: options.PerDomain = None,
     out: Annotated[
         Path | None, Option(help="A new folder for the drafter. [default: under DSPARK_HOME]")
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(help="A drafter to train further. It keeps its kind and shape.")
     ] = None,
     recipe_name: Annotated[str, Option("--recipe", help="small or paper.")] = "small",
     steps: Annotated[int | None, Option(min=1, help="[default: the recipe's epochs]")] = None,
@@ -35,12 +39,14 @@ def train(
 ) -> None:
     """Train a drafter from prompts. If it is interrupted, the same command carries on."""
     from dspark_mini import load_target
-    from dspark_mini.drafters.loading import trained_folder
+    from dspark_mini.drafters.loading import drafter_folder, trained_folder
     from dspark_mini.prompts import first_per_domain, read_prompts, shipped_prompts
     from dspark_mini.training.pipeline import train_drafter
     from dspark_mini.training.recipe import named_recipe
     from dspark_mini.training.start import draft_config
 
+    if start_from and out is None:
+        raise DSparkError("--start-from needs --out, a new folder for the result.")
     recipe = named_recipe(recipe_name, kind)
     recipe = replace(recipe, layers=layers or recipe.layers)
     prompts = [p for file in files for p in read_prompts(file)] if files else shipped_prompts()
@@ -48,8 +54,9 @@ def train(
     target = load_target(target_name, device, dtype)
     config = draft_config(kind, target, recipe, block_size, head)
     folder = out or trained_folder(kind, target)
+    start = None if start_from is None else drafter_folder(start_from, target)
     history = train_drafter(
-        target, config, prompts, recipe, folder, steps, max_new_tokens, seed, progress=True
+        target, config, prompts, recipe, folder, steps, max_new_tokens, seed, True, start
     )
     if as_json:
         typer.echo(json.dumps({"folder": str(folder), "steps": len(history), **history[-1]}))

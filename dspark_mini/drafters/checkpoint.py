@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from dspark_mini.calibration import Calibration
-from dspark_mini.drafters.config import DraftConfig
+from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
+from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
+from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.target import Target
 from dspark_mini.model.transformer import check_feature_layers
@@ -31,11 +33,19 @@ from dspark_mini.storage import (
 
 FORMAT = 1
 CALIBRATION_FORMAT = 1
-_ARCHITECTURE = "Qwen3DSparkModel"
+
+
+def blank_model(
+    config: DraftConfig, target: Target, vocabulary: Tensor | None = None, seed: int = 0
+) -> Any:
+    """The :class:`.DraftModel` or :class:`.EagleModel` that ``config`` describes, at random."""
+    with torch.random.fork_rng(devices=[]):  # leave no trace on the global random state
+        torch.default_generator.manual_seed(seed)
+        return (EagleModel if config.autoregressive else DraftModel)(config, target, vocabulary)
 
 
 def save_model(
-    model: DraftModel,
+    model: DrafterWeights,
     folder: Path | str,
     training: Mapping[str, Any] | None = None,
     history: Sequence[Mapping[str, float]] = (),
@@ -48,7 +58,6 @@ def save_model(
     require_unused(folder)
     identity = {"target": Path(target.name).name, "target_fingerprint": target.fingerprint}
     config = model.config.to_dict() | {
-        "architectures": [_ARCHITECTURE],
         "num_target_layers": target.config.num_hidden_layers,
         "dspark_mini": {"format": FORMAT, **identity, "training": training},
     }
@@ -64,12 +73,12 @@ def save_model(
             (scratch / "history.csv").write_text("\n".join([",".join(history[0]), *lines, ""]))
 
 
-def load_model(folder: Path, target: Target) -> DraftModel:
+def load_model(folder: Path, target: Target) -> Any:
     """Read a drafter in float32, after checking that it was made for ``target``."""
     raw = read_json(folder / "config.json")
-    if raw.get("architectures") != [_ARCHITECTURE]:
+    if raw.get("architectures") not in ([PARALLEL], [AUTOREGRESSIVE]):
         raise DSparkError(
-            f"{folder} holds {raw.get('architectures')}, not a DSpark or DFlash drafter."
+            f"{folder} holds {raw.get('architectures')}, not a DSpark, DFlash or Eagle3 drafter."
         )
     stored = read_tensors(folder / "model.safetensors")
     try:
@@ -81,8 +90,7 @@ def load_model(folder: Path, target: Target) -> DraftModel:
     except KeyError as error:
         raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
     check_feature_layers(config.feature_layers, target.config.num_hidden_layers)
-    with torch.random.fork_rng(devices=[]):  # the random start is discarded: leave no trace of it
-        model = DraftModel(config, target, stored.get("vocabulary"))
+    model = blank_model(config, target, stored.get("vocabulary"))
     load_weights(model, stored, folder)
     return model.to(target.device, torch.float32)
 
@@ -135,5 +143,7 @@ def _from_deepspec(
         raise DSparkError(
             f"The drafter in {folder} was made for another target, not {target.name}."
         )
+    if raw["architectures"] == [AUTOREGRESSIVE]:
+        return stored
     require_integer("mask_token_id", raw["mask_token_id"], 0, len(embedding) - 1)
     return stored | {"mask_embedding": embedding[raw["mask_token_id"]]}

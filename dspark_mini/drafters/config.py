@@ -1,4 +1,4 @@
-"""The shape of a DFlash or DSpark drafter."""
+"""The shape of a DSpark, DFlash or Eagle3 drafter."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.transformer import check_feature_layers
 
 HEADS = ("vanilla", "gated", "rnn")
+PARALLEL, AUTOREGRESSIVE = "Qwen3DSparkModel", "Qwen3Eagle3Model"  #: DeepSpec's names.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class DraftConfig:
         rank: The width of the sequential head.
         confidence: Whether it has a confidence head.
         confidence_sees_token: Whether that head also reads the previous token.
+        autoregressive: Whether it is Eagle3, which has one layer and neither head.
     """
 
     stack: ModelConfig
@@ -32,10 +34,13 @@ class DraftConfig:
     rank: int = 128
     confidence: bool = False
     confidence_sees_token: bool = True
+    autoregressive: bool = False
 
     def __post_init__(self) -> None:
         require_integer("block_size", self.block_size, 1, 64)
         require_integer("The number of layers", self.stack.num_hidden_layers, 1, 64)
+        if self.autoregressive and self.stack.num_hidden_layers != 1:
+            raise DSparkError(f"Eagle3 has one layer, not {self.stack.num_hidden_layers}.")
         if self.head is not None:
             require_integer("The head's rank", self.rank, 1)
             if self.head not in HEADS:
@@ -59,22 +64,28 @@ class DraftConfig:
     @staticmethod
     def from_dict(raw: Mapping[str, Any]) -> "DraftConfig":
         """Read the keys of DeepSpec's ``config.json``."""
-        rank = raw.get("markov_rank", 0)
+        rank, autoregressive = raw.get("markov_rank", 0), raw["architectures"] == [AUTOREGRESSIVE]
         return DraftConfig(
             stack=ModelConfig.from_dict(raw),
             feature_layers=tuple(raw["target_layer_ids"]),
-            block_size=raw["block_size"],
+            block_size=raw["ttt_length" if autoregressive else "block_size"],
             head=raw.get("markov_head_type", "vanilla") if rank else None,
             rank=rank,
             confidence=raw.get("enable_confidence_head", False),
             confidence_sees_token=raw.get("confidence_head_with_markov", False),
+            autoregressive=autoregressive,
         )
 
     def to_dict(self) -> dict[str, Any]:
         """The inverse of :meth:`from_dict`."""
-        return self.stack.to_dict() | {
+        shared = self.stack.to_dict() | {
             "tie_word_embeddings": False,
             "target_layer_ids": list(self.feature_layers),
+        }
+        if self.autoregressive:
+            return shared | {"architectures": [AUTOREGRESSIVE], "ttt_length": self.block_size}
+        return shared | {
+            "architectures": [PARALLEL],
             "block_size": self.block_size,
             "markov_rank": self.rank if self.head else 0,
             "markov_head_type": self.head,

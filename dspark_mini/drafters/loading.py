@@ -4,29 +4,37 @@ from pathlib import Path
 
 from dspark_mini.drafters.checkpoint import load_calibration, load_model
 from dspark_mini.drafters.dspark import BlockDrafter
+from dspark_mini.drafters.eagle import EagleDrafter, EagleModel
+from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.ngram import NgramDrafter
 from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.drafters.trained import TrainedDrafter
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.loading import find_folder
 from dspark_mini.model.target import Target
 from dspark_mini.storage import DATA, home, read_json
 
-TRAINED = ("dspark", "dflash")  #: The kinds of drafter that have weights.
+TRAINED = ("dspark", "dflash", "eagle3")  #: The kinds of drafter that have weights.
 
 
 def load_drafter(name: str | Path, target: Target) -> Drafter:
     """Load a drafter for ``target``.
 
     Args:
-        name: ``"dspark"``, ``"dflash"``, ``"ngram"``, a folder or a hub id. The first two mean
-            the drafter that ships for this target or, if none does, the one that
-            ``dspark train`` saved for it.
+        name: ``"dspark"``, ``"dflash"``, ``"eagle3"``, ``"ngram"``, a folder or a hub id. The
+            first three mean the drafter that ships for this target or, if none does, the one
+            that ``dspark train`` saved for it.
         target: The model to draft for.
     """
     if name == "ngram":
         return NgramDrafter()
     folder = drafter_folder(name, target)
-    return BlockDrafter(load_model(folder, target)).calibrated(load_calibration(folder))
+    return as_drafter(load_model(folder, target)).calibrated(load_calibration(folder))
+
+
+def as_drafter(model: DraftModel | EagleModel) -> TrainedDrafter:
+    """Wrap a model for decoding."""
+    return EagleDrafter(model) if isinstance(model, EagleModel) else BlockDrafter(model)
 
 
 def drafter_folder(name: str | Path, target: Target) -> Path:

@@ -107,6 +107,9 @@ class RunningBatch:
             synchronize(self.target.device)
             step.draft_seconds = time.perf_counter() - drafting
 
+            if getattr(drafter, "ends_at_stop", False):
+                pairs = zip(step.requests, draft.tokens.tolist(), strict=True)
+                draft = draft.cut([completion.up_to_stop(row) for (_, completion), row in pairs])
             request_ids = [request_id for request_id, _ in step.requests]
             draft = draft.cut(scheduled_lengths(self.scheduler, request_ids, draft.confidence()))
             step.guesses = sum(draft.lengths)

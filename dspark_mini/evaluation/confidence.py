@@ -16,7 +16,7 @@ from dspark_mini.calibration import (
     fit_temperatures,
     survived,
 )
-from dspark_mini.drafters.dspark import BlockDrafter
+from dspark_mini.drafters.trained import TrainedDrafter
 from dspark_mini.errors import DSparkError
 from dspark_mini.evaluation.acceptance import full_block_run
 from dspark_mini.prompts import Prompt
@@ -47,7 +47,7 @@ class Rounds:
         return (self.logits / torch.tensor(temperatures)).sigmoid()
 
 
-def replay_of(drafter: BlockDrafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
+def replay_of(drafter: TrainedDrafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
     """What the simulator replays: the drafter's calibrated confidences, and the accepted counts."""
     calibration = drafter.calibration or Calibration.guessed(drafter.block_size)
     if rounds.logits is None:
@@ -56,7 +56,7 @@ def replay_of(drafter: BlockDrafter, rounds: Rounds) -> tuple[np.ndarray, np.nda
 
 
 def record_rounds(
-    drafter: BlockDrafter,
+    drafter: TrainedDrafter,
     prompts: Sequence[Prompt],
     max_new_tokens: int = 128,
     temperature: float = 0.7,

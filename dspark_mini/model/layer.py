@@ -74,7 +74,11 @@ class DecoderLayer(nn.Module):
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         """Update the residual stream ``hidden [..., D]``."""
         queries, keys, values = self.project(self.input_layernorm(hidden), rotation)
-        hidden = hidden + self.o_proj(attend(queries, keys, values))
+        return self.update(hidden, attend(queries, keys, values))
+
+    def update(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """Add the attention's output to the residual stream, and then the MLP's."""
+        hidden = hidden + self.o_proj(attended)
         gate, up = self.gate_up_proj(self.post_attention_layernorm(hidden)).chunk(2, -1)
         return hidden + self.down_proj(F.silu(gate) * up)
 
@@ -91,6 +95,15 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | N
     Returns:
         ``[B, Q, heads * head_dim]``.
     """
+    if visible is not None and queries.is_cpu:  # on a CPU, plain products have the faster backward
+        grouped = queries.unflatten(2, (keys.shape[2], -1)).permute(0, 2, 3, 1, 4)
+        scores = (grouped.flatten(2, 3) * keys.shape[-1] ** -0.5) @ keys.transpose(
+            1, 2
+        ).contiguous().mT
+        mask = scores.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None, None]
+        weights = (scores.unflatten(2, grouped.shape[2:4]) + mask).softmax(-1).flatten(2, 3)
+        mixed = weights @ values.transpose(1, 2).contiguous()
+        return mixed.view(grouped.shape).permute(0, 3, 1, 2, 4).flatten(2)
     mixed = F.scaled_dot_product_attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),

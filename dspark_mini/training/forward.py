@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dspark_mini.drafters.heads import teacher_forced_bias
 from dspark_mini.drafters.model import DraftModel
+from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.model.layer import attention
 from dspark_mini.training.anchors import Slots, at, packing_mask
 from dspark_mini.training.features import Example
@@ -42,7 +43,7 @@ def draft_logits(model: DraftModel, hidden: Tensor, slots: Slots) -> tuple[Tenso
 
 
 @torch.no_grad()
-def target_probs(model: DraftModel, batch: Example, slots: Slots, temperature: float) -> Tensor:
+def target_probs(model: DrafterWeights, batch: Example, slots: Slots, temperature: float) -> Tensor:
     """p ``[B, A, K, S]`` on the draft vocabulary. A row sums to the share of p that lies in it."""
     matrix = model.output_matrix()
     logits = F.linear(at(batch.hidden, slots.positions).type_as(matrix), matrix).float()

@@ -1,15 +1,19 @@
-"""The training loop of a DFlash or DSpark drafter."""
+"""The training loop of a drafter."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
+from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.training.anchors import Slots, label_slots, sample_anchors
 from dspark_mini.training.features import Example, Examples, collate
@@ -18,10 +22,11 @@ from dspark_mini.training.losses import draft_losses
 from dspark_mini.training.optimizer import Optimizer, batch_indices, seeded
 from dspark_mini.training.recipe import Recipe
 from dspark_mini.training.start import feature_scale
+from dspark_mini.training.unroll import unrolled_hidden
 
 MICRO_BATCH_LOGITS = 2**23  #: A step is split so that about this many logits exist at once.
 
-Losses = Callable[[DraftModel, Example, Slots, float], dict[str, Tensor]]
+Losses = Callable[[Any, Example, Slots, float], dict[str, Tensor]]
 
 
 def draw_slots(batch: Example, anchors: int, block_size: int, generator: torch.Generator) -> Slots:
@@ -45,13 +50,23 @@ def batch_losses(
     )
 
 
+def eagle_losses(
+    model: EagleModel, batch: Example, slots: Slots, temperature: float
+) -> dict[str, Tensor]:
+    """The same scores for Eagle3, which predicts each block one slot at a time."""
+    hidden = unrolled_hidden(model, batch, slots)
+    logits = F.linear(hidden, model.output_matrix().type_as(hidden))
+    probs, labels = target_probs(model, batch, slots, temperature), model.index[slots.labels]
+    return draft_losses(logits / temperature, probs, labels, None, slots.weights)
+
+
 def train(
-    model: DraftModel,
+    model: DrafterWeights,
     examples: Examples,
     recipe: Recipe,
     steps: int,
     seed: int = 0,
-    losses: Losses = batch_losses,
+    losses: Losses | None = None,
     checkpoint: Path | None = None,
     progress: bool = False,
 ) -> list[dict[str, float]]:
@@ -63,16 +78,17 @@ def train(
         recipe: The optimiser, the batch and the losses.
         steps: The number of updates.
         seed: Fixes the order of examples and the anchors.
-        losses: Scores one batch.
+        losses: Scores one batch. Left out, it is the usual one for the kind of model.
         checkpoint: A file to save to as training goes, and to resume from if it exists.
         progress: Whether to show a bar.
 
     Returns:
-        For each step, the total ``"loss"`` and each of its terms.
+        For each step, the total ``"loss"`` and each of its terms, and its ``"seconds"``.
     """
     require_integer("steps", steps, 1)
     if not len(examples):
         raise DSparkError("There are no examples to train on.")
+    losses = losses or (eagle_losses if model.config.autoregressive else batch_losses)
     device, scale = model.target.device, feature_scale(examples).to(model.target.device)
     optimizer = Optimizer(model, recipe, steps, model.target.dtype)
     logits_each = recipe.anchors * model.config.block_size * len(model.vocabulary)

@@ -25,7 +25,7 @@ class Optimizer:
         dtype: The precision of the forward pass. float16 turns on loss scaling.
 
     Attributes:
-        history: The numbers reported at each step so far.
+        history: The numbers reported at each step so far, and the ``seconds`` that it took.
     """
 
     def __init__(self, model: nn.Module, recipe: Recipe, steps: int, dtype: torch.dtype) -> None:
@@ -54,7 +54,9 @@ class Optimizer:
         saved_at = time.monotonic()
         with progress_bar("training", self.steps, "step", progress, len(self.history)) as bar:
             for step in range(len(self.history), self.steps):
+                started = time.monotonic()
                 yield step
+                self.history[-1]["seconds"] = time.monotonic() - started
                 bar.set_postfix_str(f"loss {self.history[-1]['loss']:.3f}", refresh=False)
                 bar.update()
                 due = time.monotonic() - saved_at >= SAVE_SECONDS or step + 1 == self.steps

@@ -105,9 +105,12 @@ PAPER = Recipe(
 
 
 def named_recipe(name: str, kind: str) -> Recipe:
-    """The ``"small"`` or ``"paper"`` recipe for a ``"dspark"`` or ``"dflash"`` drafter."""
-    if name == "small":
-        return SMALL_BUDGET
-    if name == "paper":  # its DFlash trains on cross-entropy alone
-        return replace(PAPER, l1_weight=0) if kind == "dflash" else PAPER
-    raise DSparkError(f"The recipe must be small or paper, got {name!r}.")
+    """The ``"small"`` or ``"paper"`` recipe for a kind of drafter."""
+    if name not in ("small", "paper"):
+        raise DSparkError(f"The recipe must be small or paper, got {name!r}.")
+    recipe = SMALL_BUDGET if name == "small" else PAPER
+    if kind == "eagle3":  # the paper's trains on the soft cross-entropy throughout
+        return replace(recipe, layers=1, soft_share=recipe.soft_share if name == "small" else 1)
+    if kind == "dflash" and name == "paper":  # and its DFlash on cross-entropy alone
+        return replace(recipe, l1_weight=0)
+    return recipe

@@ -10,7 +10,7 @@ from dspark_mini.training.pretrain import conversation, pretrain_mini
 from dspark_mini.training.prompt_writer import write_prompts
 from dspark_mini.training.responses import gather_responses, shipped_responses, write_responses
 
-PROMPT_BATCHES = 80
+PROMPT_BATCHES = 144
 MINI_STEPS = 2400
 
 

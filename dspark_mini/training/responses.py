@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import lzma
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dspark_mini.engine.engine import Engine
@@ -82,7 +84,7 @@ def saved_batch(target: Target, batch: Sequence[Prompt], max_new_tokens: int) ->
 
 def corpus_path(target: Target) -> Path:
     """Where the shipped responses of ``target`` are, if it has any."""
-    return DATA / "corpus" / f"{Path(target.name).name}.jsonl.gz"
+    return DATA / "corpus" / f"{Path(target.name).name}.jsonl.xz"
 
 
 def shipped_responses(target: Target) -> list[Response]:
@@ -92,7 +94,7 @@ def shipped_responses(target: Target) -> list[Response]:
 
 
 def write_responses(path: Path, target: Target, responses: Iterable[Response]) -> None:
-    """Write gzipped JSON Lines: a header, then one response per line."""
+    """Write JSON Lines, as ``.xz`` or else gzipped: a header, then one response per line."""
     header = {"format": _FORMAT, "target_fingerprint": target.fingerprint}
     rows = [
         {"domain": r.prompt.domain, "prompt": r.prompt.text, "token_ids": r.token_ids}
@@ -100,14 +102,16 @@ def write_responses(path: Path, target: Target, responses: Iterable[Response]) -
     ]
     text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in [header, *rows])
     with atomic(path) as scratch:
-        scratch.write_bytes(gzip.compress(text.encode(), mtime=0))
+        compress = lzma.compress if path.suffix == ".xz" else partial(gzip.compress, mtime=0)
+        scratch.write_bytes(compress(text.encode()))
 
 
 def read_responses(path: Path, target_fingerprint: str | None = None) -> list[Response]:
     """Read a file of responses. Given a fingerprint, another target's file counts as empty."""
+    decompress = lzma.decompress if path.suffix == ".xz" else gzip.decompress
     try:
-        header, *rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
-    except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+        header, *rows = map(json.loads, decompress(path.read_bytes()).splitlines())
+    except (EOFError, ValueError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
         raise DSparkError(f"{path} is damaged ({error}). Delete it to have it remade.") from None
     if target_fingerprint not in (None, header["target_fingerprint"]):
         return []

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dspark_mini.drafters.checkpoint import blank_model
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.loading import TRAINED
-from dspark_mini.drafters.model import DraftModel
+from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.training.features import Example, Examples
@@ -19,13 +22,12 @@ from dspark_mini.training.responses import Response
 def draft_config(
     kind: str, target: Target, recipe: Recipe, block_size: int = 7, head: str = "vanilla"
 ) -> DraftConfig:
-    """The shape that ``recipe`` gives a ``"dflash"`` drafter, or a ``"dspark"`` with ``head``."""
+    """The shape that ``recipe`` gives a kind of drafter. Only ``"dspark"`` uses ``head``."""
     if kind not in TRAINED:
-        raise DSparkError(f"Only {' and '.join(TRAINED)} can be trained, not {kind!r}.")
+        raise DSparkError(f"Only {', '.join(TRAINED)} can be trained, not {kind!r}.")
     heads = {"head": head, "rank": recipe.rank, "confidence": True} if kind == "dspark" else {}
-    return DraftConfig.for_target(
-        target.config, recipe.layers, recipe.feature_depths, block_size=block_size, **heads
-    )
+    options = {"block_size": block_size, "autoregressive": kind == "eagle3", **heads}
+    return DraftConfig.for_target(target.config, recipe.layers, recipe.feature_depths, **options)
 
 
 def frequent_tokens(
@@ -58,13 +60,12 @@ def new_model(
     examples: Examples,
     vocabulary: Tensor | None = None,
     seed: int = 0,
-) -> DraftModel:
+) -> Any:
     """A model with seeded starting weights. The backbone's do not depend on the heads."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = DraftModel(config, target, vocabulary)
+    model = blank_model(config, target, vocabulary, seed)
     backbone = model.backbone
-    backbone.mask_embedding.copy_(target.embedding.float().mean(0))
+    if not config.autoregressive:
+        backbone.mask_embedding.copy_(target.embedding.float().mean(0))
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
         # Logits that spread by less than 1, so that early mistakes are mild.
@@ -73,12 +74,14 @@ def new_model(
             if "o_proj" in name or "down_proj" in name:
                 nn.init.zeros_(weight)
         _favour_recent_context(model, examples)
-        if model.markov_head is not None:
+        if config.autoregressive:
+            _favour_own_row(model)
+        if config.head:
             start_codes(model.markov_head.markov_w1, target.embedding[model.vocabulary])
     return model
 
 
-def _favour_recent_context(model: DraftModel, examples: Examples) -> None:
+def _favour_recent_context(model: DrafterWeights, examples: Examples) -> None:
     """Start two thirds of the heads off looking at the latest context, which is slow to learn.
 
     If queries and keys share a constant vector in RoPE's fast-turning components, their product
@@ -89,20 +92,34 @@ def _favour_recent_context(model: DraftModel, examples: Examples) -> None:
     features = torch.cat([example.features[1:] for example in sample]).to(device, torch.float32)
     embedded = model.target.embedding[torch.cat([example.tokens for example in sample]).to(device)]
     mean_query, mean_key = (
-        backbone.hidden_norm(x).mean(0) for x in (embedded, backbone.fc(features))
+        F.rms_norm(x.float(), x.shape[-1:], eps=stack.rms_norm_eps).mean(0)
+        for x in (embedded, backbone.fc(features))
     )
+    if model.config.autoregressive:  # its queries and keys both read a token beside a state
+        mean_query = mean_key = torch.cat([mean_query, mean_key])
 
     constant = (
         3.5 * (torch.arange(stack.head_dim, device=device) < stack.head_dim * 3 / 16)[:, None]
     )
     heads, kv_heads = stack.num_attention_heads, math.ceil(stack.num_key_value_heads * 2 / 3)
     for layer in backbone.layers:
-        weight = layer.get_parameter("qkv_proj.weight").view(-1, stack.head_dim, stack.hidden_size)
+        weight = layer.get_parameter("qkv_proj.weight").view(-1, stack.head_dim, len(mean_key))
         queries = weight[: kv_heads * heads // stack.num_key_value_heads]
         queries += constant * mean_query / mean_query.square().sum()
         weight[heads : heads + kv_heads] += constant * mean_key / mean_key.square().sum()
         for norm in ("q_norm", "k_norm"):
             layer.get_parameter(f"{norm}.weight").fill_(1.6)  # sharp enough for distance to tell
+
+
+def _favour_own_row(model: DrafterWeights) -> None:
+    """Start one query head of each group equal to its key head, so that it looks at its own row.
+
+    That is the only way by which the latest token reaches Eagle3's residual stream.
+    """
+    stack, weight = model.config.stack, model.backbone.layers[0].qkv_proj.weight
+    heads, kv_heads = stack.num_attention_heads, stack.num_key_value_heads
+    weight = weight.view(-1, stack.head_dim, weight.shape[1])
+    weight[: heads : heads // kv_heads] = weight[heads : heads + kv_heads]
 
 
 def _sample(examples: Examples) -> list[Example]:
