@@ -1,9 +1,11 @@
 PYTHON ?= python3
+COLAB_PYTHON ?= python3.13
 BIN := .venv/bin
 NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: book test lint test-book test-download test-oldest sync
+.PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
+.PHONY: sync wheel students address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
 book: .venv/installed
@@ -25,6 +27,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Check the GitHub workflow. actionlint must be on the PATH.
+lint-workflows:
+	actionlint .github/workflows/*.yml
+
 # Open the built pages in Chromium, which must be on the PATH.
 test-book: book
 	$(BIN)/pytest -q -m browser
@@ -39,11 +45,37 @@ test-oldest: .venv/installed
 	PYTHONPATH=_build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -q tests/test_target.py tests/test_lossless.py -k "not sampl and not biased"
 
-# Copy the library's definitions into the chapters.
+# Install from a wheel and from a git URL, outside the checkout. Building needs the package index.
+test-package: .venv/installed
+	$(BIN)/pytest -q -m package
+
+# Run the notebooks as Colab would, with its package versions. NOTEBOOKS="a.ipynb ..." picks some.
+test-colab: wheel _build/colab/installed
+	_build/colab/bin/python -m tools.colab dist/dspark_mini-*.whl $(NOTEBOOKS)
+
+# Copy the setup cell and the library's definitions into the chapters, and record running times.
 sync: .venv/installed
 	$(BIN)/python -m tools.notebooks
+
+# The file to upload beside a notebook on Colab.
+wheel: .venv/installed
+	rm -f dist/dspark_mini-*.whl
+	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
+
+# Write the notebooks without their solutions, into the new folder OUT.
+students: .venv/installed
+	$(BIN)/python -m tools.students "$(or $(OUT),dist/students)"
+
+# Point the Colab buttons and the setup cells at URL, a GitHub repository, and its BRANCH.
+address: .venv/installed
+	$(BIN)/python -m tools.address "$(URL)" $(if $(BRANCH),--branch "$(BRANCH)")
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -r requirements.txt -e .
+	touch $@
+
+_build/colab/installed: tools/colab-requirements.txt
+	$(COLAB_PYTHON) -m venv --clear _build/colab
+	_build/colab/bin/python -m pip install -q --no-compile -r tools/colab-requirements.txt
 	touch $@

@@ -9,12 +9,19 @@ parts:
       - file: book/04_parallel_drafting
       - file: book/05_training
       - file: book/06_markov_head
+      - file: book/07_autoregressive
   - caption: Schedule
     chapters:
       - file: book/08_confidence
       - file: book/09_scheduling
       - file: book/10_lossless_scheduling
       - file: book/11_serving
+      - file: book/12_open_questions
+  - caption: Teach
+    chapters:
+      - file: book/reference/teaching
+      - file: book/reference/notation
+      - file: book/reference/references
   - caption: Reference
     chapters:
       - file: book/reference/library

@@ -1,8 +1,11 @@
 """Text progress bars, which work alike in a terminal, a log and a notebook."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
 
 
 class PatientBar(tqdm):
@@ -22,3 +25,8 @@ def progress_bar(label: str, total: int, unit: str, show: bool, done: int = 0) -
     return tqdm(
         desc=label, total=total, unit=unit, initial=done, disable=not show, mininterval=1, ncols=88
     )
+
+
+def each(items: Sequence[T], label: str) -> Iterable[T]:
+    """Go through ``items`` behind a bar."""
+    return tqdm(items, label, unit="part", ncols=88)

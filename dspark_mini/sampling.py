@@ -11,6 +11,7 @@ from dspark_mini.errors import DSparkError, require_integer
 
 GREEDY_BELOW = 1e-5  #: Temperatures under this pick the most likely token.
 GROUP = 128  #: Vocabularies are usually padded to a multiple of this.
+_BROKEN = "Cannot sample: the logits hold NaN or infinity. Try float32."
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Sampler:
         top_p: Then keep the most likely tokens until their probability reaches ``top_p``.
         seed: Starts the random stream. ``None`` gives a fresh one each time.
         device: Where the logits will be.
+        lazy: Never wait for the device. Broken logits are then reported by :meth:`fetch`.
+            The engine turns this on for a GPU.
     """
 
     temperature: float = 0.7
@@ -30,6 +33,7 @@ class Sampler:
     top_p: float | None = None
     seed: int | None = 0
     device: torch.device | str = "cpu"
+    lazy: bool = False
     generator: torch.Generator = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -40,6 +44,7 @@ class Sampler:
         if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise DSparkError(f"top_p must be above 0 and at most 1, got {self.top_p!r}.")
         self.generator = torch.Generator(self.device)
+        self._healthy = torch.ones((), dtype=torch.bool, device=self.device)
         if self.seed is None:
             self.generator.seed()
         else:
@@ -67,7 +72,7 @@ class Sampler:
     def draw(self, weights: Tensor) -> Tensor:
         """Draw one index ``[...]`` from each row of unnormalised ``weights [..., V]``."""
         width = weights.shape[-1]
-        if weights.numel() > 2**17 and width > GROUP and width % GROUP == 0:
+        if weights.numel() > 2**15 and width > GROUP and width % GROUP == 0:
             # Draw a group, then a member: the same distribution, without a huge running sum.
             groups = weights.unflatten(-1, (-1, GROUP))
             group = self.draw(groups.sum(-1))
@@ -75,10 +80,23 @@ class Sampler:
             return GROUP * group + self.draw(members)
         cumulative = weights.cumsum(-1, dtype=torch.float64)
         total = cumulative[..., -1:]
-        if not (total > 0).all():
-            raise DSparkError("Cannot sample: the logits hold NaN or infinity. Try float32.")
+        if self.lazy:
+            self._healthy = self._healthy & (total > 0).all()
+        elif not (total > 0).all():
+            raise DSparkError(_BROKEN)
         point = (1 - self.uniform(total.shape)) * total  # in (0, total], so a zero is never hit
-        return torch.searchsorted(cumulative, point)[..., 0]
+        return torch.searchsorted(cumulative, point)[..., 0].clamp_(max=width - 1)
+
+    def fetch(self, *tensors: Tensor) -> list[Tensor]:
+        """Bring ``tensors`` to the host. A lazy sampler does so in one read, and checks itself."""
+        if not self.lazy:
+            return [tensor.cpu() for tensor in tensors]
+        parts = [tensor.to(self.device, torch.float64).flatten() for tensor in tensors]
+        flat = torch.from_numpy(torch.cat([*parts, self._healthy[None]]).numpy(force=True))
+        *parts, healthy = flat.split([*map(len, parts), 1])
+        if not healthy.all():
+            raise DSparkError(_BROKEN)
+        return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
 
     def uniform(self, shape: tuple[int, ...]) -> Tensor:
         """Fresh random numbers in [0, 1)."""
@@ -91,8 +109,13 @@ class Sampler:
             best, tokens = logits.max(-1, keepdim=True)
             return best.float().softmax(-1), tokens  # 1, or NaN if the logits are broken
         if self.top_k is not None and self.top_k < logits.shape[-1]:
-            logits, tokens = _top_k_with_ties(logits, self.top_k)
-        elif self.top_p is not None:
+            if self.lazy:  # counting the ties would be a read, so keep the whole row
+                logits = logits.masked_fill(
+                    logits < logits.topk(self.top_k)[0][..., -1:], -math.inf
+                )
+            else:
+                logits, tokens = _top_k_with_ties(logits, self.top_k)
+        if self.top_p is not None and tokens is None:
             logits, tokens = logits.sort(dim=-1, descending=True)
         # One copy, reused: in a large batch, fresh memory costs more than the arithmetic.
         probs = logits.detach().to(torch.float32, copy=True).contiguous().div_(self.temperature)

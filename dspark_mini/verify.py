@@ -40,6 +40,13 @@ class Draft:
         support = tokens[..., None]
         return Draft(tokens, torch.ones(support.shape, device=device), support, lengths)
 
+    def fetched(self, sampler: Sampler) -> "Draft":
+        """The same draft with its tokens and confidence on the host, for scheduling."""
+        if self.confidence_logits is None:
+            return replace(self, tokens=sampler.fetch(self.tokens)[0])
+        tokens, logits = sampler.fetch(self.tokens, self.confidence_logits)
+        return replace(self, tokens=tokens, confidence_logits=logits)
+
     def confidence(self) -> np.ndarray:
         """``[B, K]`` each submitted guess's confidence (1 if not estimated), then zeros."""
         submitted = np.arange(self.tokens.shape[1]) < np.array(self.lengths)[:, None]
@@ -48,8 +55,8 @@ class Draft:
         return submitted * self.confidence_logits.double().sigmoid().cpu().numpy()
 
     def part(self, requests: slice) -> "Draft":
-        """The guesses of some of the requests, without their confidence."""
-        fields = self.tokens, self.probs, self.support, self.lengths
+        """The guesses of some of the requests, on the device of q and without their confidence."""
+        fields = self.tokens.to(self.probs.device), self.probs, self.support, self.lengths
         return Draft(*(field[requests] for field in fields))  # type: ignore[arg-type]
 
     def cut(self, lengths: list[int]) -> "Draft":

@@ -1,17 +1,20 @@
 """Keep the chapters tidy and in step with the library: ``make sync``.
 
 A code cell that opens with ``# source: dspark_mini.module.name`` is a definition cell. This script
-fills it with that object's source, and removes the timestamps and progress bars of an execution.
+fills it with that object's source, and writes the setup cell. After an execution it records the
+running time, and then removes the timestamps and progress bars.
 """
 
 import inspect
 import pkgutil
 import re
-from pathlib import Path
 
 import nbformat
 
-CHAPTERS = sorted((Path(__file__).parent.parent / "book").glob("*.ipynb"))
+from tools import ROOT, chapter_times
+from tools.setup_cell import put_setup_cell, setup_source
+
+CHAPTERS = sorted(ROOT.glob("book/*.ipynb"))
 
 
 def origin(cell):
@@ -30,9 +33,13 @@ def is_progress_bar(output):
     return output.get("name") == "stderr" and re.search(r"^\s*$|%\||^Timing this", output.text)
 
 
-def sync(path):
-    """Rewrite one notebook."""
+def sync(path, root=ROOT):
+    """Rewrite one notebook. If it is a chapter of ``root`` that has just run, record its time."""
     notebook = nbformat.read(path, as_version=4)
+    is_chapter = path.resolve() in root.resolve().glob("book/[0-9]*.ipynb")
+    if is_chapter and (run := chapter_times.measure(notebook)):
+        chapter_times.record(path.stem, run, root)
+    put_setup_cell(notebook, setup_source(root))
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
@@ -48,3 +55,4 @@ def sync(path):
 if __name__ == "__main__":
     for chapter in CHAPTERS:
         sync(chapter)
+    (ROOT / chapter_times.GUIDE).write_text(chapter_times.guide_text(), encoding="utf-8")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dspark_mini.cli import generate, measure, serving, train
+from dspark_mini.cli import bench, experiment, generate, measure, serving, train
 from dspark_mini.errors import DSparkError
 
 app = typer.Typer(
@@ -20,7 +20,8 @@ app.command("calibrate")(serving.calibrate)
 app.command("profile")(serving.profile)
 app.command("load")(serving.load)
 app.command("eval")(measure.evaluate)
-app.command("bench")(measure.bench)
+app.command("bench")(bench.bench)
+app.command("experiment")(experiment.experiment)
 app.add_typer(train.remake, name="remake")
 
 

@@ -1,4 +1,4 @@
-"""``dspark eval`` and ``dspark bench``."""
+"""``dspark eval``."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,37 +39,6 @@ def evaluate(
     table = pd.concat(tables, names=["drafter"]).reset_index(0)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     report(table, target, as_json, save, **settings)
-
-
-def bench(
-    target_name: options.TargetName = None,
-    drafters: options.DrafterNames = None,
-    files: options.PromptFiles = None,
-    per_domain: options.PerDomain = 4,
-    max_new_tokens: options.MaxNewTokens = 128,
-    temperature: options.Temperature = 0.7,
-    seed: options.Seed = 0,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    as_json: options.Json = False,
-    save: options.Save = None,
-) -> None:
-    """Time transformers, plain decoding and each drafter, one request at a time."""
-    from dspark_mini import Engine, load_drafter, load_target
-    from dspark_mini.evaluation.speed import our_decoders, race, transformers_decoders
-
-    prompts = checked_inputs(files, per_domain, save)
-    target = load_target(target_name, device, dtype)
-    loaded = {name: load_drafter(name, target) for name in drafters or ["dspark"]}
-    engines = {}
-    for name, drafter in loaded.items():
-        engines[f"{name}, whole block"] = Engine(target, drafter, "fixed")
-        if getattr(drafter, "has_confidence", False):
-            engines[f"{name}, scheduled"] = Engine(target, drafter)
-    decoders = transformers_decoders(target) | our_decoders(target, engines)
-    table = race(target, decoders, prompts, max_new_tokens, temperature, seed, progress=True)
-    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    report(table, target, as_json, save, prompts=len(prompts), **settings)
 
 
 def checked_inputs(

@@ -4,7 +4,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -24,9 +24,17 @@ def _number(value: float) -> str:
 
 
 def report(
-    table: "pd.DataFrame", target: "Target", as_json: bool, save: Path | None, **settings: object
+    table: "pd.DataFrame",
+    target: "Target",
+    as_json: bool,
+    save: Path | None,
+    aside: Any = (),
+    **settings: object,
 ) -> None:
-    """Print a measured table with its labels, and save it if asked."""
+    """Print a measured table with its labels, and save it if asked.
+
+    The columns in ``aside`` are printed as a second table, whose first column is in both.
+    """
     from dspark_mini.evaluation.records import labelled, write_table
 
     full = labelled(table, target, **settings)
@@ -35,7 +43,8 @@ def report(
     else:
         labels = full.drop(columns=table.columns).iloc[0]
         typer.echo("Measured with " + "; ".join(f"{key} {value}" for key, value in labels.items()))
-        text = table.to_string(index=False, float_format=_number, na_rep="-")
-        typer.echo(printable(text))
+        parts = [table.drop(columns=list(aside[1:])), *[table[list(aside)].dropna()] * bool(aside)]
+        texts = (part.to_string(index=False, float_format=_number, na_rep="-") for part in parts)
+        typer.echo(printable("\n\n".join(texts)))
     if save is not None:
         write_table(save, full.assign(command=shlex.join(["dspark", *sys.argv[1:]])))

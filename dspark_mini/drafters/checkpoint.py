@@ -95,6 +95,11 @@ def load_model(folder: Path, target: Target) -> Any:
     return model.to(target.device, torch.float32)
 
 
+def training_record(folder: Path) -> Any:
+    """How the drafter in ``folder`` was trained, or ``None`` if it was not trained here."""
+    return read_json(folder / "config.json").get("dspark_mini", {}).get("training")
+
+
 def save_calibration(calibration: Calibration, folder: Path, fitted_on: Mapping[str, Any]) -> None:
     """Store a calibration beside a drafter's weights, with a note of where it came from."""
     record = {

@@ -1,7 +1,6 @@
 """Drafting with a backbone and its heads: DSpark, or DFlash when there are no heads."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +8,8 @@ from torch import Tensor
 from dspark_mini.drafters.heads import sample_in_order, sample_in_parallel
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.trained import TrainedDrafter
-from dspark_mini.model.cache import KVCache, Layout, Span
+from dspark_mini.model.cache import KVCache
+from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.target import TargetOutput
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
@@ -26,20 +26,27 @@ class BlockDrafter(TrainedDrafter[DraftModel]):
 
     def observe(self, cache: KVCache, output: TargetOutput) -> None:
         """Inject the features of a target pass. Rejected positions are overwritten before use."""
-        injected = self._frozen.backbone.inject(output.features, output.layout.positions)
-        for layer, (keys, values) in enumerate(injected):
-            cache.write(layer, output.layout, keys, values)
+
+        def inject(layout: Layout, features: Tensor) -> tuple[()]:
+            injected = self._frozen.backbone.inject(features, layout.positions)
+            for layer, (keys, values) in enumerate(injected):
+                cache.write(layer, layout, keys, values)
+            return ()
+
+        cache.run("inject", inject, output.layout, output.features)
 
     def propose(self, cache: KVCache, sequences: Mapping[int, list[int]]) -> tuple[Tensor, Tensor]:
         """Run the backbone once. Returns states h ``[B, K, D]`` and base logits U ``[B, K, S]``."""
         # The block borrows the positions from the anchor on. The next observe() overwrites all of
         # them that will ever be read as context.
         spans = [Span(row, len(tokens) - 1, self.block_size) for row, tokens in sequences.items()]
-        layout = Layout(spans, cache.device)
-        mask = cache.mask(layout, causal=False)
-        attends = [partial(cache.attend, i, layout, mask) for i in range(len(cache.keys))]
         block = self._frozen.block(self._anchors(sequences), self.block_size)
-        hidden = self._frozen.backbone(block.flatten(0, 1), layout.positions, attends)
+
+        def forward(layout: Layout, slots: Tensor) -> tuple[Tensor]:
+            attends = cache.attends(layout, causal=False)
+            return (self._frozen.backbone(slots, layout.positions, attends),)
+
+        [hidden] = cache.run("block", forward, Layout(spans, cache.device), block.flatten(0, 1))
         return hidden.view_as(block), self._lm_head(hidden.view_as(block))
 
     def draft(self, cache: KVCache, sequences: Mapping[int, list[int]], sampler: Sampler) -> Draft:

@@ -1,16 +1,16 @@
 """Eagle3, the autoregressive baseline: one small layer, run once for every guess."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.trained import DrafterWeights, TrainedDrafter
-from dspark_mini.model.cache import KVCache, Layout, Span
+from dspark_mini.model.cache import KVCache
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, Rotation, rotation_at
+from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
@@ -108,9 +108,12 @@ class EagleDrafter(TrainedDrafter[EagleModel]):
             for k in range(self.block_size)
         ]
         states, choices, probs = cache.states[layouts[0].rows, layouts[0].positions], [], []
+
+        def forward(layout: Layout, states: Tensor, tokens: Tensor) -> tuple[Tensor]:
+            return (model(states, tokens, layout.positions, *cache.attends(layout)),)
+
         for layout in layouts:
-            attend = partial(cache.attend, 0, layout, cache.mask(layout))
-            states = model(states, tokens, layout.positions, attend)
+            [states] = cache.run("guess", forward, layout, states, tokens)
             probs.append(sampler.probs(self._lm_head(model.backbone.norm(states))))
             choices.append(sampler.draw(probs[-1]))
             tokens = model.vocabulary[choices[-1]]

@@ -1,7 +1,7 @@
 """The requests that are being decoded right now, and the round that advances them all."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,15 +10,22 @@ from torch import Tensor
 
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
-from dspark_mini.model.device import synchronize
+from dspark_mini.model.cache import KVCache
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
-from dspark_mini.scheduling.protocol import Scheduler, fresh, scheduled_lengths, slots_to_draft
+from dspark_mini.scheduling.protocol import (
+    Scheduler,
+    fresh,
+    report_time,
+    scheduled_lengths,
+    slots_to_draft,
+)
 from dspark_mini.verify import Draft, verify
 
 PREFILL_TOKENS = 512  #: The most prompt tokens in one pass, which bounds its memory.
 
 Request = tuple[int, Completion]  #: A place in the input, and the response so far.
+Verdict = tuple[list[int], int, int, Sequence[float]]  #: The arguments of ``Completion.commit``.
 
 
 @dataclass
@@ -30,7 +37,8 @@ class Step:
         prefill: Whether they were newcomers.
         slots: Guesses drafted for each.
         guesses: Guesses verified in all.
-        seconds: The whole time, of which ``draft_seconds`` and ``schedule_seconds`` are parts.
+        seconds: The whole time. ``draft_seconds``, ``schedule_seconds`` and ``verify_seconds`` are
+            parts of it; the last runs from the target's pass to the verdicts.
     """
 
     requests: list[Request]
@@ -40,10 +48,14 @@ class Step:
     seconds: float = 0
     draft_seconds: float = 0
     schedule_seconds: float = 0
+    verify_seconds: float = 0
 
 
 class RunningBatch:
-    """Up to ``rows`` requests, each in its own cache row, that join and leave between rounds."""
+    """Up to ``rows`` requests, each in its own cache row, that join and leave between rounds.
+
+    A round reads from the device twice: for the draft, and for the verdicts.
+    """
 
     def __init__(
         self,
@@ -54,14 +66,25 @@ class RunningBatch:
         rows: int,
         capacity: int,
     ) -> None:
-        self.target, self.drafter, self.sampler, self.rows = target, drafter, sampler, rows
-        self.scheduler = fresh(scheduler)
+        self.target, self.drafter, self.rows = target, drafter, rows
+        self.restart(scheduler, sampler)
         self.cache = target.new_cache(capacity, rows)
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
         self.running: dict[int, Request] = {}
         # A CPU is fastest on a few distributions at a time, which stay in its cache.
         values = 2**20 if target.device.type == "cpu" else 2**26
         self.rows_at_once = max(1, values // target.config.vocab_size)
+
+    def use_graphs(self) -> None:
+        """Replay the passes of the target and the drafter as CUDA graphs."""
+        for cache in (self.cache, self.draft_cache):
+            if isinstance(cache, KVCache):
+                cache.use_graphs()
+
+    def restart(self, scheduler: Scheduler, sampler: Sampler) -> None:
+        """Begin a run. A batch whose requests have all finished can begin another."""
+        self.scheduler, self.sampler = fresh(scheduler), sampler
+        sampler.lazy |= self.target.device.type == "cuda"
 
     @torch.inference_mode()
     def admit(self, requests: list[Request]) -> Step:
@@ -76,7 +99,7 @@ class RunningBatch:
             ends = accumulate(len(tokens) for tokens in chunk.values())
             last_states.update({row: hidden[end - 1] for row, end in zip(chunk, ends, strict=True)})
         self.running = dict(sorted((self.running | newcomers).items()))
-        self._commit_plain(list(last_states), torch.stack(list(last_states.values())))
+        self._commit(list(last_states), self._sample(torch.stack(list(last_states.values()))))
         return Step(requests, prefill=True, seconds=time.perf_counter() - start)
 
     @torch.inference_mode()
@@ -85,11 +108,15 @@ class RunningBatch:
         start, step = time.perf_counter(), Step(list(self.running.values()))
         anchors = {row: completion.token_ids[-1:] for row, (_, completion) in self.running.items()}
         draft = self._draft(step)
+        verifying = time.perf_counter()
         if draft is None or not step.guesses:
-            self._commit_plain(list(anchors), self._read(anchors).hidden)
+            verdicts = self._sample(self._read(anchors).hidden)
         else:
-            self._verify(anchors, draft)
+            verdicts = self._verify(anchors, draft)
+        step.verify_seconds = time.perf_counter() - verifying
+        self._commit(list(anchors), verdicts)
         step.seconds = time.perf_counter() - start
+        report_time(self.scheduler, len(anchors), step.slots, step.guesses, step.seconds)
         return step
 
     def _draft(self, step: Step) -> Draft | None:
@@ -103,8 +130,7 @@ class RunningBatch:
             if step.slots < drafter.block_size and hasattr(drafter, "shortened"):
                 drafter = drafter.shortened(step.slots)
             sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
-            draft = drafter.draft(self.draft_cache, sequences, self.sampler)
-            synchronize(self.target.device)
+            draft = drafter.draft(self.draft_cache, sequences, self.sampler).fetched(self.sampler)
             step.draft_seconds = time.perf_counter() - drafting
 
             if getattr(drafter, "ends_at_stop", False):
@@ -116,7 +142,7 @@ class RunningBatch:
         step.schedule_seconds = time.perf_counter() - start - step.draft_seconds
         return draft
 
-    def _verify(self, anchors: dict[int, list[int]], draft: Draft) -> None:
+    def _verify(self, anchors: dict[int, list[int]], draft: Draft) -> list[Verdict]:
         """Send the target the anchors and the scheduled guesses, and nothing else."""
         guesses = [row[:n] for row, n in zip(draft.tokens.tolist(), draft.lengths, strict=True)]
         output = self._read(
@@ -131,11 +157,9 @@ class RunningBatch:
             verdicts.append(
                 torch.stack(verify(draft.part(slice(low, high)), target_probs, self.sampler))
             )
-        accepted, next_tokens = torch.cat(verdicts, 1).tolist()
+        accepted, next_tokens = self.sampler.fetch(torch.cat(verdicts, 1))[0].tolist()
         logits = [] if draft.confidence_logits is None else draft.confidence_logits.tolist()
-        for i, row in enumerate(anchors):
-            self.running[row][1].commit(guesses[i], accepted[i], next_tokens[i], *logits[i : i + 1])
-            self._settle(row)
+        return list(zip(guesses, accepted, next_tokens, logits or [()] * len(guesses), strict=True))
 
     def _read(self, tokens: dict[int, list[int]]) -> TargetOutput:
         if self.drafter is None:
@@ -144,21 +168,22 @@ class RunningBatch:
         self.drafter.observe(self.draft_cache, output)
         return output
 
-    def _commit_plain(self, rows: list[int], hidden: Tensor) -> None:
+    def _sample(self, hidden: Tensor) -> list[Verdict]:
+        """One token for each request, with no guesses."""
         parts = self.target.logits(hidden).split(self.rows_at_once)
-        tokens = torch.cat([self.sampler.sample(part) for part in parts]).tolist()
-        for row, token in zip(rows, tokens, strict=True):
-            self.running[row][1].commit([], 0, token)
-            self._settle(row)
+        [tokens] = self.sampler.fetch(torch.cat([self.sampler.sample(part) for part in parts]))
+        return [([], 0, token, ()) for token in tokens.tolist()]
 
-    def _settle(self, row: int) -> None:
-        """Trim a row's cache to its committed tokens, or free the row if they are finished."""
-        _, completion = self.running[row]
-        if completion.finish_reason:
-            del self.running[row]
-            self.cache.rollback(0, row)
-        else:
-            self.cache.rollback(len(completion.prompt_ids) + len(completion.token_ids) - 1, row)
+    def _commit(self, rows: list[int], verdicts: list[Verdict]) -> None:
+        """Extend each response. Trim its cache to match, or free its row if it is finished."""
+        for row, verdict in zip(rows, verdicts, strict=True):
+            _, completion = self.running[row]
+            completion.commit(*verdict)
+            if completion.finish_reason:
+                del self.running[row]
+                self.cache.rollback(0, row)
+            else:
+                self.cache.rollback(len(completion.prompt_ids) + len(completion.token_ids) - 1, row)
 
 
 def _prefill_chunks(prompts: dict[int, list[int]]) -> Iterator[dict[int, list[int]]]:

@@ -9,15 +9,16 @@ from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.scheduling.early_exit import EarlyExit
+from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler
 from dspark_mini.scheduling.protocol import Scheduler
 from dspark_mini.scheduling.static import FixedLength
 
-NAMES = ("fixed", "prefix", "async")
+NAMES = ("fixed", "prefix", "async", "online")
 
 
 def make_scheduler(
-    choice: str | Scheduler | None, target: Target, drafter: Drafter | None
+    choice: str | Scheduler | None, target: Target, drafter: Drafter | None, graphs: bool = False
 ) -> Scheduler:
     """The scheduler for a name. ``None`` is the fastest lossless one. An object is kept.
 
@@ -36,10 +37,12 @@ def make_scheduler(
             f"The {choice} scheduler needs a drafter with a confidence head or a calibration."
         )
 
-    costs = cost_table(target, drafter)
+    costs = cost_table(target, drafter, graphs=graphs)
     calibration = getattr(drafter, "calibration", None) or Calibration.guessed(drafter.block_size)
     if choice == "async":
         return AsyncScheduler(costs, calibration.rates)
     if choice == "prefix":
         return PrefixScheduler(costs)
+    if choice == "online":
+        return OnlineScheduler(costs, np.array(calibration.typical))
     return EarlyExit(PrefixScheduler(costs), costs, np.array(calibration.typical))

@@ -3,19 +3,22 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from dspark_mini.completion import Completion
 from dspark_mini.decode import begin, finish
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.batch import Request, RunningBatch
 from dspark_mini.engine.defaults import make_scheduler
 from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.model.graphs import power_of_two
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import Scheduler
 
-CACHE_BYTES = (
-    2**30
-)  #: Fewer than ``max_batch`` requests run at once if their cache would be larger.
+#: Fewer than ``max_batch`` requests run at once if their cache would be larger than this or, on a
+#: GPU, than half of its free memory.
+CACHE_BYTES = 2**30
 
 Prompts = Sequence[str | Sequence[int]]
 
@@ -27,9 +30,11 @@ class Engine:
         target: The model whose output is wanted.
         drafter: Who guesses. ``None`` decodes plainly.
         scheduler: How much of each draft to verify: ``"fixed"`` for the whole block,
-            ``"prefix"`` for Algorithm 1, ``"async"``, or any :class:`.Scheduler`. Left out, it is
-            the fastest lossless choice for the drafter.
+            ``"prefix"`` for Algorithm 1, ``"async"``, ``"online"``, or any :class:`.Scheduler`.
+            Left out, it is the fastest lossless choice for the drafter.
         max_batch: The most requests that are decoded at once.
+        graphs: Pad each pass to one of a few sizes and, on a GPU, replay it as a CUDA graph. The
+            engine then keeps its cache between calls. Check it first with ``dspark check-cuda``.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class Engine:
         drafter: Drafter | None = None,
         scheduler: str | Scheduler | None = None,
         max_batch: int = 32,
+        graphs: bool = False,
     ) -> None:
         require_integer("max_batch", max_batch, 1)
         if drafter is not None and not hasattr(drafter, "draft"):
@@ -50,7 +56,9 @@ class Engine:
         ):
             raise DSparkError(f"The drafter was loaded for another target, {made_for}.")
         self.target, self.drafter, self.max_batch = target, drafter, max_batch
-        self.scheduler = make_scheduler(scheduler, target, drafter)
+        self.scheduler = make_scheduler(scheduler, target, drafter, graphs)
+        self.graphs = graphs
+        self._spare: RunningBatch | None = None
 
     def generate(
         self,
@@ -114,13 +122,31 @@ class Engine:
                 if completion.finish_reason:
                     finish(self.target, completion)
                 yield index, completion
+        self._spare = batch if self.graphs else None
 
     def new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
         """An empty batch that can hold any of ``completions``, to be driven step by step."""
         config = self.target.config
         capacity = max(len(c.prompt_ids) + c.max_new_tokens for c in completions)
         capacity += self.drafter.block_size if self.drafter else 0
+        if self.graphs:  # round up, so that the next call is likely to fit in the same cache
+            capacity = max(512, power_of_two(capacity))
         token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        affordable = CACHE_BYTES // (capacity * token_values * self.target.dtype.itemsize)
+        affordable = self._cache_bytes() // (capacity * token_values * self.target.dtype.itemsize)
         rows = min(self.max_batch, len(completions), max(1, affordable))
-        return RunningBatch(self.target, self.drafter, self.scheduler, sampler, rows, capacity)
+
+        spare, self._spare = self._spare, None
+        if spare and spare.rows == rows and spare.cache.capacity == capacity:
+            spare.restart(self.scheduler, sampler)
+            return spare
+        batch = RunningBatch(self.target, self.drafter, self.scheduler, sampler, rows, capacity)
+        if self.graphs:
+            batch.use_graphs()
+        return batch
+
+    def _cache_bytes(self) -> int:
+        device = self.target.device
+        if device.type != "cuda":
+            return CACHE_BYTES
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + idle) // 2

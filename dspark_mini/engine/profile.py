@@ -29,13 +29,15 @@ CONTEXT = 160  #: Tokens already in each request.
 PROMPT = 64  #: Tokens in the prompt whose prefill is timed.
 
 
-def cost_table(target: Target, drafter: Drafter, remeasure: bool = False) -> CostTable:
+def cost_table(
+    target: Target, drafter: Drafter, remeasure: bool = False, graphs: bool = False
+) -> CostTable:
     """The saved table for this hardware, target, drafter and precision, measured if need be."""
-    path, identity = table_path(target, drafter), _identity(target, drafter)
+    path, identity = table_path(target, drafter, graphs), _identity(target, drafter, graphs)
     if remeasure or not path.exists():
         if not remeasure:
             print("Timing this machine for the scheduler: once, up to 15 s.", file=sys.stderr)
-        table = profile(target, drafter)
+        table = profile(target, drafter, graphs=graphs)
         write_json(path, {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
         return table
     try:
@@ -51,31 +53,33 @@ def cost_table(target: Target, drafter: Drafter, remeasure: bool = False) -> Cos
         ) from None
 
 
-def table_path(target: Target, drafter: Drafter) -> Path:
+def table_path(target: Target, drafter: Drafter, graphs: bool = False) -> Path:
     """Where :func:`cost_table` keeps its table."""
-    return home() / "costs" / f"{digest(_identity(target, drafter))}.json"
+    return home() / "costs" / f"{digest(_identity(target, drafter, graphs))}.json"
 
 
-def _identity(target: Target, drafter: Drafter) -> dict[str, Any]:
+def _identity(target: Target, drafter: Drafter, graphs: bool) -> dict[str, Any]:
     """All that the time depends on. A drafter's shape matters, and its values do not."""
     weights = drafter.model.state_dict() if hasattr(drafter, "model") else {}
     shapes = {name: tensor.shape for name, tensor in weights.items()}
     return {
-        "hardware": describe_hardware(target.device),
+        "hardware": describe_hardware(target.device) + ", graphs" * graphs,
         "dtype": dtype_name(target.dtype),
         "target": target.fingerprint,
         "drafter": digest([type(drafter).__name__, drafter.block_size, shapes]),
     }
 
 
-def profile(target: Target, drafter: Drafter, seconds: float = SECONDS) -> CostTable:
+def profile(
+    target: Target, drafter: Drafter, seconds: float = SECONDS, graphs: bool = False
+) -> CostTable:
     """Time real rounds of the engine over a grid of batch sizes and lengths.
 
     The grid is swept several times and each point keeps its best time, since a disturbance only
     ever adds time and seldom hits the same point twice. On a slow machine, large batches are left
     out to leave time for that.
     """
-    start, bench, took = time.perf_counter(), _Bench(target, drafter), 0.0
+    start, bench, took = time.perf_counter(), _Bench(target, drafter, graphs), 0.0
     sizes: list[int] = []
     for size in BATCH_SIZES:
         if sizes and time.perf_counter() - start + 2 * took > seconds / 4:
@@ -119,8 +123,10 @@ class _Scripted:
 class _Bench:
     """Runs single rounds on made-up requests, and keeps the best time of each kind."""
 
-    def __init__(self, target: Target, drafter: Drafter) -> None:
+    def __init__(self, target: Target, drafter: Drafter, graphs: bool) -> None:
         self.target, self.drafter, block_size = target, drafter, drafter.block_size
+        self.graphs = graphs
+        self.batches: dict[int, RunningBatch] = {}
         self.lengths = sorted({n for n in (0, 1, 2, 3, 5, 7, 11) if n < block_size} | {block_size})
         self.best: dict[tuple[str, int, int], float] = defaultdict(lambda: math.inf)
 
@@ -129,12 +135,18 @@ class _Bench:
         start, sampler = time.perf_counter(), Sampler(device=self.target.device)
         block_size = self.drafter.block_size
         capacity = CONTEXT + block_size + 1
-        batch = RunningBatch(self.target, self.drafter, _Scripted([]), sampler, size, capacity)
+        batch = self.batches.get(size) or RunningBatch(
+            self.target, self.drafter, _Scripted([]), sampler, size, capacity
+        )
+        if self.graphs and size not in self.batches:  # keep it, so that later sweeps only replay
+            self.batches[size] = batch
+            batch.use_graphs()
 
         def keep(part: str, length: int, seconds: float) -> None:
             self.best[part, size, length] = min(self.best[part, size, length], seconds)
 
         if size == 1:
+            batch.running, batch.cache.lengths = {}, [0]
             keep("prefill", 0, batch.admit([(0, Completion([0] * PROMPT, 1, ()))]).seconds)
         step = self._round(batch, [block_size] + [0] * (size - 1))
         keep("ragged", 0, step.seconds - step.draft_seconds)

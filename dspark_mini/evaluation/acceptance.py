@@ -26,12 +26,12 @@ def resampled_ratio(top: Sequence[float], bottom: Sequence[float], seed: int = 0
     """Bootstrap sum(top) / sum(bottom), redrawing whole prompts, whose rounds are correlated."""
     rng, pairs = np.random.default_rng(seed), np.array([top, bottom], dtype=float).T
     sums = np.array([rng.choice(pairs, len(pairs)).sum(0) for _ in range(RESAMPLES)])
-    return sums[:, 0] / sums[:, 1]
+    return sums[:, 0] / np.where(sums[:, 1] > 0, sums[:, 1], np.nan)
 
 
 def interval(samples: np.ndarray) -> dict[str, float]:
     """The central 95% of bootstrap samples."""
-    low, high = np.quantile(samples, [0.025, 0.975])
+    low, high = pd.Series(samples).quantile([0.025, 0.975])
     return {"low": float(low), "high": float(high)}
 
 
@@ -67,16 +67,23 @@ def by_domain(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> p
 
 
 def by_position(completions: Sequence[Completion]) -> pd.DataFrame:
-    """By draft position k: prefix ``survival``, and acceptance ``conditional`` on reaching k."""
-    rounds = [r for completion in completions for r in completion.rounds]
-    accepted, verified = np.array([(r.accepted, len(r.guesses)) for r in rounds]).T[..., None]
-    k = np.arange(1, verified.max() + 1)
-    passed, offered = (accepted >= k).sum(0), verified >= k
-    reached = (offered & (accepted >= k - 1)).sum(0)
-    conditional = passed / np.where(reached > 0, reached, np.nan)
-    return pd.DataFrame(
-        {"position": k, "survival": passed / offered.sum(0), "conditional": conditional}
+    """By draft position k: prefix ``survival``, and acceptance ``conditional`` on reaching k.
+
+    ``low`` and ``high`` are the 95% interval of the latter, over prompts.
+    """
+    rounds = pd.DataFrame(
+        [(i, r.accepted, len(r.guesses)) for i, c in enumerate(completions) for r in c.rounds],
+        columns=["prompt", "accepted", "verified"],
     )
+    rows = []
+    for k in range(1, rounds.verified.max() + 1):
+        passed, offered = rounds.accepted >= k, rounds.verified >= k
+        reached = offered & (rounds.accepted >= k - 1)
+        conditional = passed.sum() / reached.sum() if reached.any() else np.nan
+        counts = (flags.groupby(rounds.prompt).sum() for flags in (passed, reached))
+        row = {"position": k, "survival": passed.sum() / offered.sum(), "conditional": conditional}
+        rows.append(row | interval(resampled_ratio(*counts)))
+    return pd.DataFrame(rows)
 
 
 def full_block_run(

@@ -9,7 +9,13 @@ from dspark_mini.engine.batch import Request, Step
 from dspark_mini.errors import require_integer
 from dspark_mini.evaluation.load import LoadResult, LoadTest
 from dspark_mini.scheduling.costs import Costs
-from dspark_mini.scheduling.protocol import Scheduler, fresh, scheduled_lengths, slots_to_draft
+from dspark_mini.scheduling.protocol import (
+    Scheduler,
+    fresh,
+    report_time,
+    scheduled_lengths,
+    slots_to_draft,
+)
 
 
 class SimulatedBatch:
@@ -64,6 +70,8 @@ class SimulatedBatch:
             self._commit(index, length, min(length, int(self.accepted[place])))
         step.guesses = sum(lengths)
         step.seconds = float(self.costs.seconds(len(places), step.slots, step.guesses))
+        if self.scheduler is not None:
+            report_time(self.scheduler, len(places), step.slots, step.guesses, step.seconds)
         return step
 
     def _commit(self, index: int, length: int, accepted: int) -> None:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -12,9 +14,9 @@ from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.acceptance import interval, resampled_ratio
 from dspark_mini.model.device import synchronize
-from dspark_mini.model.reference import reference_generate, reference_model
+from dspark_mini.model.reference import reference_batch, reference_generate, reference_model
 from dspark_mini.model.target import Target
-from dspark_mini.progress import progress_bar
+from dspark_mini.progress import each, progress_bar
 from dspark_mini.prompts import Prompt
 
 T = TypeVar("T")
@@ -52,11 +54,11 @@ def step_seconds(
     return pd.DataFrame(sweeps[1:]).median()  # the first sweep builds the kernels
 
 
-def engine_decoder(engine: Engine) -> Decoder:
+def engine_decoder(engine: Engine, stop_token_ids: Sequence[int] | None = None) -> Decoder:
     """Our engine as a contestant in :func:`race`."""
 
     def decode(ids: list[int], limit: int, temperature: float, seed: int) -> tuple[int, list[int]]:
-        [completion] = engine.generate([ids], limit, temperature, seed=seed)
+        [completion] = engine.generate([ids], limit, temperature, None, None, seed, stop_token_ids)
         return len(completion.token_ids), completion.round_lengths
 
     return decode
@@ -97,8 +99,9 @@ def race(
     """Time every decoder on every prompt, one request at a time, prefill included.
 
     Returns:
-        A row for each decoder: ``accepted_length``, ``tokens_per_s`` with a 95% interval over
-        prompts (``low``, ``high``), and ``speedup`` over the decoder named ``"plain"``.
+        A row for each decoder: ``accepted_length``; ``tokens_per_s`` over all prompts, with its 95%
+        interval (``low``, ``high``); the prompts' own ``median`` and quartiles (``q1``, ``q3``);
+        and ``speedup`` over the decoder named ``"plain"``.
     """
     encoded, runs = [target.encode(prompt.text) for prompt in prompts], []
     for decode in decoders.values():
@@ -111,12 +114,53 @@ def race(
                 runs.append((name, tokens, seconds, sum(rounds), len(rounds)))
             bar.update()
 
+    return _standings(runs)
+
+
+def batch_race(
+    target: Target,
+    drafters: Mapping[str, Drafter],
+    prompts: Sequence[Prompt],
+    repeats: int = 3,
+    max_new_tokens: int = 128,
+    temperature: float = 0.7,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Like :func:`race`, but each decoder takes all the prompts at once, ``repeats`` times."""
+    encoded, model = [target.encode(prompt.text) for prompt in prompts], reference_model(target)
+    rivals: dict[str, Drafter | None] = {PLAIN: None, **drafters}
+    engines = {name: Engine(target, d, max_batch=len(prompts)) for name, d in rivals.items()}
+
+    def decode(name: str, limit: int, seed: int) -> tuple[int, list[int]]:
+        if name not in engines:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                responses = reference_batch(
+                    model, encoded, limit, temperature, target.stop_token_ids
+                )
+            return sum(map(len, responses)), []
+        run = engines[name].generate(encoded, limit, temperature, seed=seed)
+        return sum(len(c.token_ids) for c in run), [n for c in run for n in c.round_lengths]
+
+    names, runs = ["transformers, batched", *engines], []
+    for name in names:
+        decode(name, min(4, max_new_tokens), seed)  # warm up
+    for repeat, name in each(list(product(range(repeats), names)), "batches"):
+        work = partial(decode, name, max_new_tokens, seed + repeat)
+        (tokens, rounds), seconds = timed(work, target.device)
+        runs.append((name, tokens, seconds, sum(rounds), len(rounds)))
+    return _standings(runs)
+
+
+def _standings(runs: Sequence[tuple[str, int, float, int, int]]) -> pd.DataFrame:
     columns, rows = ["decoder", "tokens", "seconds", "gained", "rounds"], []
     for name, run in pd.DataFrame(runs, columns=columns).groupby("decoder", sort=False):
         length = run.gained.sum() / run.rounds.sum() if run.rounds.any() else float("nan")
-        speed = run.tokens.sum() / run.seconds.sum()
-        spread = interval(resampled_ratio(list(run.tokens), list(run.seconds)))
-        rows.append({"decoder": name, "accepted_length": length, "tokens_per_s": speed, **spread})
+        row = {"decoder": name, "accepted_length": length}
+        row["tokens_per_s"] = run.tokens.sum() / run.seconds.sum()
+        row |= interval(resampled_ratio(list(run.tokens), list(run.seconds)))
+        quartiles = np.quantile(run.tokens / run.seconds, [0.5, 0.25, 0.75])
+        rows.append(row | dict(zip(["median", "q1", "q3"], quartiles, strict=True)))
     table = pd.DataFrame(rows)
     plain_speed = table.set_index("decoder").tokens_per_s[PLAIN]
     return table.assign(speedup=table.tokens_per_s / plain_speed)

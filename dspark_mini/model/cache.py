@@ -1,8 +1,8 @@
 """A preallocated key/value cache, used by flat batches of (request, position) tokens."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,52 +10,9 @@ from torch import Tensor
 
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.config import ModelConfig
-
-
-class Span(NamedTuple):
-    """``count`` consecutive tokens of one request, from position ``start``, in one cache row."""
-
-    row: int
-    start: int
-    count: int  # type: ignore[assignment]
-
-
-class Layout:
-    """Where the ``N`` tokens of a flat batch belong: span after span, in order of cache row.
-
-    Matrix products run on the flat batch, so no work goes to padding. Attention alone needs a
-    rectangle, and lays the queries out on a grid with one line per cache row.
-
-    Attributes:
-        spans: The requests in the batch.
-        rows: ``[N]`` each token's cache row.
-        positions: ``[N]`` each token's position in its own request.
-    """
-
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.spans = spans
-        self.lines = slice(spans[0].row, spans[-1].row + 1)
-        self.grid = (self.lines.stop - self.lines.start, max(span.count for span in spans))
-        self.end = max(span.start + span.count for span in spans)
-        tokens = [
-            (row, start + i, start + count - 1, (row - self.lines.start) * self.grid[1] + i)
-            for row, start, count in spans
-            for i in range(count)
-        ]
-        self.rows, self.positions, self.span_ends, self.cells = torch.tensor(tokens).T.to(device)
-        self.is_full = len(tokens) == math.prod(self.grid)
-
-    def to_grid(self, flat: Tensor) -> Tensor:
-        """``[N, ...]`` to ``[lines, longest span, ...]``, with zeros in the gaps."""
-        if not self.is_full:
-            padded = flat.new_zeros(math.prod(self.grid), *flat.shape[1:])
-            flat = padded.index_copy_(0, self.cells, flat)
-        return flat.view(*self.grid, *flat.shape[1:])
-
-    def to_flat(self, grid: Tensor) -> Tensor:
-        """``[lines, longest span, ...]`` to ``[N, everything else]``."""
-        flat = grid.reshape(math.prod(self.grid), -1)
-        return flat if self.is_full else flat.index_select(0, self.cells)
+from dspark_mini.model.graphs import Graphs, Pass
+from dspark_mini.model.layer import Attend
+from dspark_mini.model.layout import Layout, Span
 
 
 class KVCache:
@@ -80,6 +37,19 @@ class KVCache:
         self.group = config.num_attention_heads // config.num_key_value_heads
         self.capacity, self.dtype, self.device = capacity, dtype, device
         self.lengths = [0] * rows
+        self.graphs: Graphs | None = None
+
+    def use_graphs(self) -> None:
+        """From now on, let :meth:`run` pad passes to a few sizes and replay them as CUDA graphs."""
+        self.graphs = Graphs(len(self.lengths), self.capacity)
+
+    def run(
+        self, name: Hashable, work: Pass, layout: Layout, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Run ``work(layout, *inputs)``, a pass that uses this cache."""
+        if self.graphs is None:
+            return work(layout, *inputs)
+        return self.graphs.run(name, work, layout, *inputs)
 
     def append(self, counts: dict[int, int]) -> Layout:
         """Reserve ``counts[row]`` more positions in each given row. Rows must rise."""
@@ -105,6 +75,11 @@ class KVCache:
         last_visible = last_visible.repeat_interleave(self.group, 1)
         hidden = torch.arange(layout.end, device=self.device) > last_visible[:, None, :, None]
         return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, -math.inf)
+
+    def attends(self, layout: Layout, causal: bool = True) -> list[Attend]:
+        """Each layer's attention function for one pass."""
+        mask = self.mask(layout, causal)
+        return [partial(self.attend, layer, layout, mask) for layer in range(len(self.keys))]
 
     def write(self, layer: int, layout: Layout, keys: Tensor, values: Tensor) -> None:
         """Store ``keys`` and ``values``, each ``[N, kv_heads, head_dim]``."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dspark_mini.completion import Completion
 from dspark_mini.model.target import Target
 
 
@@ -32,15 +33,29 @@ def reference_generate(
     model: Any, prompt_ids: Sequence[int], max_new_tokens: int, temperature: float, **options: Any
 ) -> list[int]:
     """The new tokens from ``model.generate``, with no filter but the temperature."""
-    inputs = torch.tensor([prompt_ids], device=model.device)
+    return reference_batch(model, [prompt_ids], max_new_tokens, temperature, (), **options)[0]
+
+
+def reference_batch(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    temperature: float,
+    stop_token_ids: Sequence[int],
+    **options: Any,
+) -> list[list[int]]:
+    """The same for a left-padded batch. Padding after a response's stop token is dropped."""
+    width = max(map(len, prompts))
+    padded = torch.tensor([[-1] * (width - len(ids)) + list(ids) for ids in prompts])
     sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
     output = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
+        padded.clamp(min=0).to(model.device),
+        attention_mask=(padded >= 0).long().to(model.device),
         max_new_tokens=max_new_tokens,
         do_sample=bool(temperature),
         pad_token_id=0,
         **sampling,
         **options,
     )
-    return output[0, len(prompt_ids) :].tolist()
+    ending = Completion([], max_new_tokens, stop_token_ids)
+    return [tokens[: ending.up_to_stop(tokens)] for tokens in output[:, width:].tolist()]

@@ -4,13 +4,13 @@ import hashlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError
-from dspark_mini.model.cache import KVCache, Layout
+from dspark_mini.model.cache import KVCache
+from dspark_mini.model.layout import Layout
 from dspark_mini.model.linear import pack_linears
 from dspark_mini.model.tokenizer import Tokenizer
 from dspark_mini.model.transformer import Transformer, check_feature_layers
@@ -93,9 +93,11 @@ class Target:
         cache = cache or self.new_cache(max(counts.values()), rows=max(counts) + 1)
         layout = cache.append(counts)
         flat = torch.tensor([i for ids in by_row.values() for i in ids], device=self.device)
-        mask = cache.mask(layout)
-        attends = [partial(cache.attend, i, layout, mask) for i in range(len(cache.keys))]
-        hidden, features = self.network(flat, layout.positions, attends, feature_layers)
+
+        def forward(layout: Layout, flat: Tensor) -> tuple[Tensor, Tensor]:
+            return self.network(flat, layout.positions, cache.attends(layout), feature_layers)
+
+        hidden, features = cache.run(tuple(feature_layers), forward, layout, flat)
         return TargetOutput(hidden, features, layout)
 
     def logits(self, hidden: Tensor) -> Tensor:

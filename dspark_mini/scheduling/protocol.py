@@ -14,9 +14,10 @@ class Scheduler(Protocol):
     It is lossless if whether a guess is verified never depends on that guess or a later one. Note
     that the confidence of slot k + 1 is computed from guess k.
 
-    Two more methods are optional. ``fresh()`` returns the scheduler to use for a new run, and one
+    Three more methods are optional. ``fresh()`` returns the scheduler to use for a new run, and one
     that remembers past rounds needs it. ``slots(requests, block_size)`` is asked before each round
-    how many guesses to draft, and 0 skips drafting.
+    how many guesses to draft, and 0 skips drafting. ``timed(requests, slots, guesses, seconds)``
+    is told after each round how long it took.
     """
 
     def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> Sequence[int]:
@@ -37,6 +38,14 @@ def fresh(scheduler: Scheduler) -> Scheduler:
 def slots_to_draft(scheduler: Scheduler, requests: int, block_size: int) -> int:
     """How many guesses the scheduler wants drafted. By default, the whole block."""
     return scheduler.slots(requests, block_size) if hasattr(scheduler, "slots") else block_size
+
+
+def report_time(
+    scheduler: Scheduler, requests: int, slots: int, guesses: int, seconds: float
+) -> None:
+    """Tell the scheduler what a round cost, if it wants to know."""
+    if hasattr(scheduler, "timed"):
+        scheduler.timed(requests, slots, guesses, seconds)
 
 
 def scheduled_lengths(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dspark_mini.errors import DSparkError
 from dspark_mini.progress import progress_bar
 from dspark_mini.storage import digest, read_tensors, write_tensors
+from dspark_mini.training.muon import Muon
 from dspark_mini.training.recipe import Recipe
 
 SAVE_SECONDS = 30  #: The most training that a killed run loses.
@@ -42,8 +43,7 @@ class Optimizer:
             (matrices if recipe.muon and inner else others).append(weight)
         self.parts: list[torch.optim.Optimizer] = []
         if matrices:
-            muon = {"weight_decay": recipe.weight_decay, "adjust_lr_fn": "match_rms_adamw"}
-            self.parts.append(torch.optim.Muon(matrices, **muon))  # type: ignore[arg-type]
+            self.parts.append(Muon(matrices, recipe.weight_decay, dtype))
         if others:
             self.parts.append(torch.optim.AdamW(others, weight_decay=0, fused=True))
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from dspark_mini.decode import begin
-from dspark_mini.drafters.checkpoint import load_model, save_model
+from dspark_mini.drafters.checkpoint import load_model, save_model, training_record
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
-from dspark_mini.storage import digest, home, read_json, require_unused
+from dspark_mini.storage import digest, home, require_unused
 from dspark_mini.training.features import FeatureCache
 from dspark_mini.training.loop import train
 from dspark_mini.training.recipe import Recipe
@@ -71,8 +71,7 @@ def train_drafter(
     start = None
     if start_from is not None:
         start = model.backbone.fc.weight[0].tolist()
-        earlier = read_json(start_from / "config.json").get("dspark_mini", {})
-        record["started_from"] = earlier.get("training")
+        record["started_from"] = training_record(start_from)
     run = digest([record, config.to_dict(), [path.name for path in examples.paths], start])
     checkpoint = home() / "runs" / f"{run}.safetensors"
     history = train(model, examples, recipe, steps, seed, checkpoint=checkpoint, progress=progress)

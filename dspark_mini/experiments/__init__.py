@@ -1,0 +1,1 @@
+"""The longer studies behind the recorded tables. Each one can be killed and resumed."""

@@ -1,0 +1,92 @@
+"""Wall-clock speed of the finished drafters. Run these on an idle machine."""
+
+from dataclasses import replace
+from itertools import product
+
+import pandas as pd
+
+from dspark_mini.drafters.dspark import BlockDrafter
+from dspark_mini.engine.engine import Engine
+from dspark_mini.evaluation.breakdown import drafting_seconds, round_breakdown
+from dspark_mini.evaluation.frontier import mixed
+from dspark_mini.evaluation.speed import (
+    PLAIN,
+    engine_decoder,
+    our_decoders,
+    race,
+    transformers_decoders,
+)
+from dspark_mini.experiments import ablations
+from dspark_mini.experiments.drafters import DRAFTERS, TEMPERATURES
+from dspark_mini.experiments.study import Study, Tables
+from dspark_mini.model.target import Target
+from dspark_mini.progress import each
+from dspark_mini.prompts import Prompt, shipped_prompts
+
+
+def speed(study: Study) -> Tables:
+    """One request at a time, at each temperature, with each drafter's default scheduler."""
+    target = study.target
+    engines = {name: Engine(target, study.drafter(name)) for name in DRAFTERS}
+    ours, theirs = our_decoders(target, engines), transformers_decoders(target)
+    whole = {
+        "dspark, whole block": engine_decoder(Engine(target, study.drafter("dspark"), "fixed"))
+    }
+
+    def measure(temperature: float) -> pd.DataFrame:
+        decoders = {0: theirs | ours, 0.7: theirs | ours | whole}.get(temperature, ours)
+        table = race(target, decoders, study.prompts, study.max_new_tokens, temperature, study.seed)
+        return table.assign(temperature=temperature, prompts=len(study.prompts))
+
+    tables = [study.part(t, measure, t) for t in each(TEMPERATURES, "speed")]
+    rounds = round_breakdown({PLAIN: Engine(target)} | engines, mixed(study.prompts, 3))
+    return {"speed": pd.concat(tables), "rounds": rounds}
+
+
+def head_time(study: Study) -> Tables:
+    """The sequential head's share of a round in which the whole block is verified."""
+    model = study.drafter("dspark").model
+
+    def measure(size: int, head: str, requests: int) -> pd.DataFrame:
+        drafter = BlockDrafter(ablations.reshaped(model, size, head == "rnn"))
+        engine = Engine(study.target, drafter, "fixed", requests)
+        prompts = mixed(study.prompts, requests)
+        [row] = round_breakdown({"": engine}, prompts, 24).to_dict("records")
+        # Without a head the slots would still have to be sampled, so that much is not the head's.
+        plain = BlockDrafter(ablations.reshaped(study.drafter("dflash").model, size))
+        added = row["head_ms"] - 1e3 * drafting_seconds(plain, requests)["head"]
+        row = {"block_size": size, "head": head, "requests": requests, "round_ms": row["round_ms"]}
+        return pd.DataFrame([row | {"added_ms": added, "share": added / row["round_ms"]}])
+
+    study.drafter("dflash")
+    runs = list(product(ablations.SIZES, ("vanilla", "rnn"), (1, 8)))
+    return {"head_time": pd.concat(study.part(run, measure, *run) for run in each(runs, "heads"))}
+
+
+def lengthened(target: Target, prompt: Prompt, tokens: int) -> Prompt:
+    """The same request after a list of other questions, about ``tokens`` tokens in all."""
+    others = "\n\n".join(p.text for p in mixed(shipped_prompts("validation"), tokens // 10))
+    room = max(0, tokens - len(target.encode(prompt.text)) - 16)
+    filler = target.tokenizer.decode(target.tokenizer.encode(others)[:room])
+    return replace(prompt, text=f"{filler}\n\nIgnore the questions above. {prompt.text}")
+
+
+def long(study: Study) -> Tables:
+    """Prompts of 16 times ``max_new_tokens``, and outputs of 8 times it, against plain decoding."""
+    target, limit = study.target, study.max_new_tokens
+    engines = {PLAIN: Engine(target), "dspark": Engine(target, study.drafter("dspark"))}
+    work = {
+        "long prompts": ([lengthened(target, p, 16 * limit) for p in study.prompts], limit),
+        "long outputs": (study.prompts, 8 * limit),
+    }
+
+    def measure(name: str) -> pd.DataFrame:
+        decoders = {
+            key: engine_decoder(engine, stop_token_ids=[]) for key, engine in engines.items()
+        }
+        prompts, tokens = work[name]
+        table = race(target, decoders, prompts, tokens, seed=study.seed)
+        longest = max(len(target.encode(prompt.text)) for prompt in prompts)
+        return table.assign(work=name, prompt_tokens=longest, new_tokens=tokens)
+
+    return {"long": pd.concat(study.part(name, measure, name) for name in each(list(work), "long"))}
