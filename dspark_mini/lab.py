@@ -13,6 +13,7 @@ from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.speed import our_decoders, race
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.loading import load_target
+from dspark_mini.prepare import MINUTES, prepare
 from dspark_mini.prompts import Prompt, Split, shipped_prompts
 from dspark_mini.training.responses import Response, gather_responses
 from dspark_mini.viz.plots import show_table
@@ -31,6 +32,10 @@ class Lab:
         name, hardware = Path(self.target.name).name, describe_hardware(self.target.device)
         self.measured = f"Measured on {name} in {dtype_name(self.target.dtype)} ({hardware})."
         print(f"Target: {name}, {dtype_name(self.target.dtype)}, on {hardware}")
+
+    def prepare(self, *kinds: str, minutes: float = MINUTES) -> None:
+        """Train those of these drafters that the target lacks. Shipped targets lack none."""
+        prepare(self.target, kinds, minutes)
 
     def prompts(self, per_domain: int) -> list[Prompt]:
         """Math, code and chat prompts from the test split, which nothing was trained on."""

@@ -35,6 +35,7 @@ class Sampler:
     device: torch.device | str = "cpu"
     lazy: bool = False
     generator: torch.Generator = field(init=False, repr=False)
+    _healthy: Tensor = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):

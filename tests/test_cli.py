@@ -82,16 +82,29 @@ def test_profile_and_load():
         assert all((row.get("simulated", 0) > 0) == ("--simulate" in arrivals) for row in rows)
 
 
-def test_bench_reports_every_contestant():
-    lines = run("bench", "--per-domain", 1, "--max-new-tokens", 4).stdout.splitlines()
-    assert "qwen3-mini" in lines[0]
-    assert [line.split()[0] for line in lines[2:]] == [
-        "transformers",
-        "transformers,",
-        "plain",
-        "dspark,",
-        "dspark,",
-    ]
+def test_bench_reports_every_contestant_and_splits_a_round():
+    command = ["bench", "--per-domain", 1, "--max-new-tokens", 6, "--requests", 2, "--repeats", 1]
+    table = pd.DataFrame(json.loads(run(*command, "--json").stdout))
+    theirs = {1: ["transformers", "transformers, prompt lookup"], 2: ["transformers, batched"]}
+    assert table.groupby("requests").decoder.agg(list).to_dict() == {
+        1: [*theirs[1], "plain", "dspark, whole block", "dspark, scheduled"],
+        2: [*theirs[2], "plain", "dspark, scheduled"],
+    }
+    parts = table.filter(like="_ms").dropna()
+    total = parts.drop(columns=["round_ms", "weights_ms"]).sum(axis=1)
+    assert len(parts) == 3 and list(total) == pytest.approx(list(parts.round_ms))
+    assert "weights_ms" in run(*command).stdout
+
+
+def test_eval_prints_the_papers_figure_for_its_benchmarks(tmp_path):
+    files = []
+    for name in ("gsm8k", "arena-hard-v2", "mine"):
+        (tmp_path / f"{name}.jsonl").write_text('{"turns": ["What is 2 + 2?"]}')
+        files += ["--prompts", tmp_path / f"{name}.jsonl"]
+    result = run("eval", *files, "--drafter", "eagle3", "--max-new-tokens", 8, "--json")
+    rows = json.loads(result.stdout)
+    assert [row["paper"] for row in rows] == [5.14, 2.55, None, None]
+    assert rows[0]["paper_target"] == "Qwen3-4B" and "--temperature 1" in result.stderr
 
 
 @pytest.mark.parametrize(

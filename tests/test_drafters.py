@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from dspark_mini import DSparkError, load_drafter, load_target
 from dspark_mini.drafters.checkpoint import load_model, save_model
-from dspark_mini.drafters.loading import drafter_folder
+from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.drafters.ngram import lookup
 from dspark_mini.model.target import TargetOutput
 from dspark_mini.sampling import Sampler
@@ -55,6 +56,32 @@ def test_training_and_decoding_give_the_same_distributions(name, tiny, mini):
         torch.testing.assert_close(confidence[0], draft.confidence_logits, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["dspark", "eagle3"])
+def test_a_drafter_sees_nothing_beyond_its_window(mini, name):
+    model, tokens = load_drafter(name, mini).model, list(range(20, 60))
+    model.config = replace(model.config, window=16)
+
+    def probs_if_changed(position):
+        drafter, output = (
+            as_drafter(model),
+            mini.read(tokens[:-1], None, model.config.feature_layers),
+        )
+        output.features[position] *= -1
+        drafter.observe(cache := drafter.new_cache(64, 1), output)
+        return drafter.draft(cache, {0: tokens}, Sampler(1)).probs
+
+    assert torch.equal(probs_if_changed(3), probs_if_changed(20))
+    assert not torch.equal(probs_if_changed(3), probs_if_changed(35))
+
+
+def test_a_drafter_saved_without_a_window_sees_everything(mini, tmp_path):
+    folder = shutil.copytree(drafter_folder("dspark", mini), tmp_path / "drafter")
+    config = json.loads((folder / "config.json").read_text())
+    assert config.pop("context_window") >= 256
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load_drafter(folder, mini).new_cache(8, 1).window is None
+
+
 def test_float16_survives_huge_features(mini):
     half = load_target("qwen3-mini", "cpu", "float16")
     tokens, logits = mini.encode("Hi"), []
@@ -72,7 +99,9 @@ def test_float16_survives_huge_features(mini):
     torch.testing.assert_close(*logits, atol=0.2, rtol=0.05)
 
 
-@pytest.mark.parametrize("name", ["dflash", "dspark_markov", "dspark_rnn", "dspark_gated"])
+@pytest.mark.parametrize(
+    "name", ["dflash", "dspark_markov", "dspark_rnn", "dspark_gated", "eagle3"]
+)
 def test_a_saved_drafter_loads_back(name, tiny, tmp_path):
     model = load_model(PARITY / name, tiny)
     save_model(model, tmp_path / "copy")
@@ -115,7 +144,7 @@ def test_damaged_checkpoints(mini, tmp_path, file, damage, message):
 
 
 def test_missing_drafters(tiny):
-    with pytest.raises(DSparkError, match="dspark train"):
+    with pytest.raises(DSparkError, match="dspark prepare"):
         load_drafter("dspark", tiny)
     with pytest.raises(DSparkError, match="no drafter 'dspork'"):
         load_drafter("dspork", tiny)

@@ -60,6 +60,7 @@ def small(monkeypatch):
     monkeypatch.setattr(ablations, "shipped_prompts", lambda split=None: corpus)
     monkeypatch.setattr(ablations, "SHARD", 4)
     monkeypatch.setattr(ablations, "RUNS", ablations.RUNS[:2] + ablations.RUNS[-1:])
+    monkeypatch.setattr(ablations, "DATA_RUNS", ablations.DATA_RUNS[1:])
     monkeypatch.setattr(ablations, "SIZES", (3,))
     monkeypatch.setattr(confidence, "MIN_ROUNDS", 1)
     monkeypatch.setattr(serving, "LEVELS", (2,))
@@ -91,4 +92,4 @@ def test_a_killed_experiment_carries_on(tmp_path, monkeypatch):
         run("experiment", "acceptance", *TOY, "--out", tmp_path)
     assert not list(tmp_path.glob("*.csv"))
     run("experiment", "acceptance", *TOY, "--out", tmp_path)
-    assert len(calls) == 12 + 1 and len(pd.read_csv(tmp_path / "accepted_length.csv")) == 12 * 4
+    assert len(calls) == 12 + 1 and len(pd.read_csv(tmp_path / "table1.csv")) == 12 * 4

@@ -24,7 +24,7 @@ def greedy_case(request):
     return target, prompts, [reference_generate(model, ids, 40, 0) for ids in prompts]
 
 
-@pytest.mark.parametrize("name", [None, "ngram", "dflash", "dspark"])
+@pytest.mark.parametrize("name", [None, "ngram", "dflash", "dspark", "eagle3"])
 def test_greedy_equals_transformers_alone_and_in_a_ragged_batch(greedy_case, name):
     target, prompts, expected = greedy_case
     drafter = name and load_drafter(name, target)
@@ -61,6 +61,7 @@ def sampled_fit(target, drafter, prompt, samples=4000, **options):
     [
         ("ngram", {"temperature": 1.5, "top_k": 3}),
         ("dflash", {"temperature": 1.0, "top_k": 3}),
+        ("eagle3", {"temperature": 1.0, "top_k": 3}),
         ("dspark", {"temperature": 1.0, "top_k": 3}),
         ("dspark", {"temperature": 0.7, "top_k": 5, "top_p": 0.8}),
     ],

@@ -18,6 +18,7 @@ from dspark_mini.prompts import shipped_prompts
 from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.scheduling.costs import Curve
 from dspark_mini.scheduling.early_exit import EarlyExit
+from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler
 from dspark_mini.scheduling.static import FixedLength, StaticThreshold
 from dspark_mini.verify import Draft
@@ -46,7 +47,7 @@ def test_the_scheduler_cuts_before_the_target_reads(tiny, monkeypatch):
     assert {len(tokens) for tokens in reads[1:]} == {2}
 
 
-@pytest.mark.parametrize("scheduler", [None, "prefix", "async"])
+@pytest.mark.parametrize("scheduler", [None, "prefix", "async", "online"])
 @pytest.mark.parametrize("name", ["dspark", "dflash"])
 def test_greedy_output_does_not_depend_on_the_scheduler(mini, name, scheduler):
     prompts = [prompt.text for prompt in shipped_prompts("test", 2)]
@@ -61,7 +62,7 @@ class Peeking:
 
 
 @pytest.mark.parametrize(
-    "name", ["length 1", "threshold", "prefix", "async", "early exit", "peeking"]
+    "name", ["length 1", "threshold", "prefix", "async", "early exit", "online", "peeking"]
 )
 def test_the_statistical_audit(mini, dspark, name):
     typical = np.array(dspark.calibration.typical)
@@ -71,6 +72,7 @@ def test_the_statistical_audit(mini, dspark, name):
         "prefix": PrefixScheduler(LINE),
         "async": AsyncScheduler(LINE, dspark.calibration.rates),
         "early exit": EarlyExit(PrefixScheduler(LINE), LINE, typical),
+        "online": OnlineScheduler(LINE, typical),
         "peeking": Peeking(),
     }[name]
     prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")

@@ -15,7 +15,7 @@ from dspark_mini import DSparkError, load_target
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.device import choose_dtype
 from dspark_mini.model.layer import RMSNorm
-from dspark_mini.model.linear import frozen_linear
+from dspark_mini.model.linear import NarrowLinear, frozen_linear
 from dspark_mini.model.reference import reference_model
 
 CONFIG = json.loads((PARITY / "target" / "config.json").read_text())
@@ -84,6 +84,19 @@ def test_packed_products_equal_plain_ones(dtype):
     torch.manual_seed(0)
     weight, inputs = torch.randn(70, 33).to(dtype), torch.randn(2, 5, 33).to(dtype)
     torch.testing.assert_close(frozen_linear(weight)(inputs), F.linear(inputs, weight))
+
+
+def test_float32_weights_are_stored_in_16_bits_only_if_they_fit():
+    torch.manual_seed(0)
+    weight = torch.randn(300, 33) * 0.02
+    assert not NarrowLinear.suits(weight) and not NarrowLinear.suits(
+        (weight * 1e7).bfloat16().float()
+    )
+    weight = weight.bfloat16().float()
+    assert NarrowLinear.suits(weight) == (torch.backends.quantized.engine in ("x86", "fbgemm"))
+    for inputs in (torch.randn(33), torch.randn(2, 5, 33) * 1e5, torch.randn(33, 4).T):
+        exact = F.linear(inputs.double(), weight.double())
+        assert (frozen_linear(weight)(inputs) - exact).abs().max() < 1e-6 * exact.abs().max()
 
 
 def test_float16_norms_survive_huge_activations():

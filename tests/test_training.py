@@ -1,17 +1,21 @@
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from dspark_mini import DSparkError, load_drafter, load_target
+from dspark_mini import DSparkError, Engine, load_drafter, load_target
+from dspark_mini.drafters.checkpoint import load_model, training_record
+from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.prompts import Prompt, shipped_prompts
 from dspark_mini.training import features, optimizer, responses
 from dspark_mini.training.anchors import label_slots, sample_anchors
 from dspark_mini.training.features import FeatureCache, cache_bytes, collate, make_example
 from dspark_mini.training.forward import packed_hidden, target_probs
 from dspark_mini.training.loop import batch_losses, draw_slots, train
+from dspark_mini.training.muon import Muon
 from dspark_mini.training.optimizer import batch_indices, seeded
 from dspark_mini.training.pipeline import train_drafter
 from dspark_mini.training.pretrain import conversation, pretrain_mini
@@ -104,6 +108,43 @@ def test_training_lowers_every_loss(mini, data, recipe):
     assert all(history[-1][term] < history[0][term] for term in ("ce", "soft_ce", "l1"))
 
 
+def test_muon_agrees_with_pytorchs():
+    torch.manual_seed(0)
+    start, gradients, moves = torch.randn(48, 16), torch.randn(3, 48, 16), []
+    ours = partial(Muon, dtype=torch.float32)
+    for kind in (ours, partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw")):
+        muon = kind([weight := start.clone()], weight_decay=0.1)
+        muon.param_groups[0]["lr"] = 0.1
+        for weight.grad in gradients:
+            muon.step()
+        moves.append(weight - start)
+    assert (moves[0] - moves[1]).norm() < 0.04 * moves[1].norm()  # PyTorch's rounds to bfloat16
+
+
+@pytest.mark.parametrize("kind", ["dspark", "eagle3"])
+def test_float16_training_survives_activations_of_ten_thousand(data, kind):
+    half, recipe = load_target("qwen3-mini", "cpu", "float16"), replace(QUICK, batch_size=2)
+    examples = [make_example(half, r, data.config.feature_layers, 0.7) for r in data.responses[:2]]
+    for example in examples:
+        example.features[0, ::7] = 1e4
+    model = new_model(draft_config(kind, half, recipe), half, recipe, examples, data.vocabulary)
+    history = train(model, examples, replace(recipe, short_share=0), 12)
+    assert history[-1]["soft_ce"] < history[0]["soft_ce"]
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    engine = Engine(half, as_drafter(model), "fixed")
+    assert len(engine.generate(["Hi"], 6, stop_token_ids=[])[0].token_ids) == 6
+
+
+def test_a_drafter_can_be_trained_further(mini, tmp_path):
+    start, prompts = drafter_folder("dspark", mini), shipped_prompts("train", 2)
+    config, recipe = draft_config("dflash", mini, QUICK), replace(QUICK, learning_rate=1e-4)
+    train_drafter(mini, config, prompts, recipe, tmp_path / "more", 1, 16, start_from=start)
+    before, after = (load_model(folder, mini) for folder in (start, tmp_path / "more"))
+    assert after.config == before.config
+    assert 0 < (after.backbone.fc.weight - before.backbone.fc.weight).abs().max() < 0.01
+    assert training_record(tmp_path / "more")["started_from"] == training_record(start)
+
+
 def test_each_epoch_visits_every_example_once():
     visits = [i for step in range(7) for i in batch_indices(7, 3, step, seed=0)]
     assert [sorted(visits[i : i + 7]) for i in (0, 7, 14)] == [list(range(7))] * 3
@@ -132,7 +173,8 @@ def test_a_run_killed_at_every_stage_ends_with_the_same_weights(mini, tmp_path, 
 
     def run(name):
         monkeypatch.setenv("DSPARK_HOME", str(tmp_path / f"{name}-home"))
-        return train_drafter(mini, config, prompts, QUICK, tmp_path / name, 10, response_tokens=16)
+        history = train_drafter(mini, config, prompts, QUICK, tmp_path / name, 10, 16)
+        return [report["loss"] for report in history]
 
     unbroken = run("unbroken")
     generating = interrupt(monkeypatch, responses, "respond", after=2)

@@ -2,7 +2,8 @@
 
 Run this with the Python of an environment made from ``colab-requirements.txt``. Each notebook runs
 on qwen3-mini in a folder that holds only it and the wheel, so its setup cell has to install the
-library. It fails if a cell does, or if any other package is added, removed or changed.
+library. It has a pretend T4. It fails if a cell does, if it mixes up the devices, or if any other
+package is added, removed or changed.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from tools import ROOT
 
 PYTHON = "3.13"
 REQUIREMENTS = Path(__file__).with_name("colab-requirements.txt")
+START_GPU = "import pretend_gpu\npretend_gpu.start()"
+CHECK_GPU = "assert not pretend_gpu.FAULTS, '\\n'.join(pretend_gpu.FAULTS)"
 
 
 def canonical(name):
@@ -65,6 +68,9 @@ def rehearse(path, wheel):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as home:
         shutil.copy(wheel, folder)
         notebook = nbformat.read(shutil.copy(path, folder), as_version=4)
+        shutil.copy(ROOT / "tools/pretend_gpu.py", folder)
+        first, last = map(nbformat.v4.new_code_cell, (START_GPU, CHECK_GPU))
+        notebook.cells = [first, *notebook.cells, last]
         env = os.environ | {"DSPARK_TARGET": "qwen3-mini", "DSPARK_HOME": home}
         env |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
         try:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dspark_mini.cli import bench, experiment, generate, measure, serving, train
+from dspark_mini.cli import bench, checks, drafters, experiment, generate, measure, serving, train
 from dspark_mini.errors import DSparkError
 
 app = typer.Typer(
@@ -15,13 +15,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("generate")(generate.generate)
+app.command("prepare")(drafters.prepare)
 app.command("train")(train.train)
 app.command("calibrate")(serving.calibrate)
+app.command("export")(drafters.export)
 app.command("profile")(serving.profile)
 app.command("load")(serving.load)
 app.command("eval")(measure.evaluate)
 app.command("bench")(bench.bench)
 app.command("experiment")(experiment.experiment)
+app.command("check-cuda")(checks.check_cuda)
+app.command("rehearse")(checks.rehearse)
 app.add_typer(train.remake, name="remake")
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from dspark_mini.cli import options
+from dspark_mini.cli.drafters import prepare_default
 from dspark_mini.cli.measure import checked_inputs
 from dspark_mini.cli.output import report
 
@@ -40,10 +41,9 @@ def bench(
     from dspark_mini.prompts import first_per_domain
 
     everything = checked_inputs(files, None, save)
-    prompts, target = (
-        first_per_domain(everything, per_domain),
-        load_target(target_name, device, dtype),
-    )
+    prompts = first_per_domain(everything, per_domain)
+    target = load_target(target_name, device, dtype)
+    prepare_default(target, drafters or ["dspark"])
     engines, defaults = {}, {}
     for name in drafters or ["dspark"]:
         drafter, label = load_drafter(name, target), f"{name}, whole block"

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from dspark_mini.cli import options
+from dspark_mini.cli.drafters import prepare_default
 from dspark_mini.cli.output import printable
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ def generate(
         str, Option(help="dspark, dflash, eagle3, ngram, a folder, a hub id, or none (plain).")
     ] = "dspark",
     scheduler: Annotated[
-        str | None, Option(help="fixed, prefix or async. [default: the fastest lossless one]")
+        str | None,
+        Option(help="fixed, prefix, async or online. [default: the fastest lossless one]"),
     ] = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0.7,
@@ -52,6 +54,7 @@ def generate(
     Sampler(temperature, top_k, top_p, seed)  # refuse bad input before anything slow happens
     target = load_target(target_name, device, dtype)
     begin(target, prompt, max_new_tokens)
+    prepare_default(target, [drafter])
     engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
     stream = engine.stream([prompt], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()

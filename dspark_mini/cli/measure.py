@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import typer
+
 from dspark_mini.cli import options
+from dspark_mini.cli.drafters import prepare_default
 from dspark_mini.cli.output import report
 
 if TYPE_CHECKING:
@@ -27,16 +30,23 @@ def evaluate(
     import pandas as pd
 
     from dspark_mini import load_drafter, load_target
+    from dspark_mini.drafters.loading import drafter_folder
     from dspark_mini.evaluation.acceptance import by_domain, full_block_run
+    from dspark_mini.evaluation.paper import CONDITIONS, beside_paper
 
     prompts = checked_inputs(files, per_domain, save)
     target = load_target(target_name, device, dtype)
-    loaded = {name: load_drafter(name, target) for name in drafters or ["dspark"]}
-    tables = {}
-    for name, drafter in loaded.items():
-        run = full_block_run(target, drafter, prompts, max_new_tokens, temperature, seed, True)
+    names, tables = drafters or ["dspark"], {}
+    prepare_default(target, names)
+    for name in set(names) - {"ngram"}:
+        drafter_folder(name, target)  # a misspelt name should not wait for the others' results
+    for name in names:  # one at a time, since a large target leaves room for no more
+        sampling = max_new_tokens, temperature, seed
+        run = full_block_run(target, load_drafter(name, target), prompts, *sampling, progress=True)
         tables[name] = by_domain(prompts, run)
-    table = pd.concat(tables, names=["drafter"]).reset_index(0)
+    table = beside_paper(pd.concat(tables, names=["drafter"]).reset_index(0), target.name)
+    if "paper" in table:
+        typer.echo(CONDITIONS, err=True)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     report(table, target, as_json, save, **settings)
 

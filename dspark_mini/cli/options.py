@@ -9,8 +9,8 @@ TargetName = Annotated[
     str | None,
     Option(
         "--target",
-        help="smollm2-135m, qwen3-mini, qwen3-0.6b, a folder or a hub id. "
-        "[default: DSPARK_TARGET, or smollm2-135m]",
+        help="smollm2-135m, qwen3-mini, qwen3-0.6b, qwen3-4b, a folder or a hub id. "
+        "[default: DSPARK_TARGET, or else qwen3-0.6b on CUDA and smollm2-135m on a CPU]",
     ),
 ]
 DrafterNames = Annotated[

@@ -29,6 +29,9 @@ def train(
     recipe_name: Annotated[str, Option("--recipe", help="small or paper.")] = "small",
     steps: Annotated[int | None, Option(min=1, help="[default: the recipe's epochs]")] = None,
     layers: Annotated[int | None, Option(min=1, help="[default: the recipe's]")] = None,
+    full_vocabulary: Annotated[
+        bool, Option("--full-vocabulary", help="Let it guess any token, whatever the recipe.")
+    ] = False,
     block_size: Annotated[int, Option(help="Guesses per round.")] = 7,
     head: Annotated[str, Option(help="DSpark's head: vanilla (Markov), gated or rnn.")] = "vanilla",
     max_new_tokens: options.MaxNewTokens = 200,
@@ -49,6 +52,8 @@ def train(
         raise DSparkError("--start-from needs --out, a new folder for the result.")
     recipe = named_recipe(recipe_name, kind)
     recipe = replace(recipe, layers=layers or recipe.layers)
+    if full_vocabulary:
+        recipe = replace(recipe, draft_vocabulary=None)
     prompts = [p for file in files for p in read_prompts(file)] if files else shipped_prompts()
     prompts = first_per_domain(prompts, per_domain)
     target = load_target(target_name, device, dtype)

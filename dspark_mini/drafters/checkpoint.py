@@ -15,10 +15,11 @@ from torch import Tensor
 
 from dspark_mini.calibration import Calibration
 from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
+from dspark_mini.drafters.deepspec import from_deepspec, to_deepspec
 from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.trained import DrafterWeights
-from dspark_mini.errors import DSparkError, require_integer
+from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.model.transformer import check_feature_layers
 from dspark_mini.model.weights import load_weights, stored_weights
@@ -54,17 +55,28 @@ def save_model(
 
     ``training`` goes into the config, and the losses in ``history`` into ``history.csv``.
     """
-    folder, target = Path(folder), model.target
-    require_unused(folder)
+    target = model.target
     identity = {"target": Path(target.name).name, "target_fingerprint": target.fingerprint}
     config = model.config.to_dict() | {
         "num_target_layers": target.config.num_hidden_layers,
         "dspark_mini": {"format": FORMAT, **identity, "training": training},
     }
-    tensors = {
-        name: tensor.bfloat16() if tensor.is_floating_point() else tensor
-        for name, tensor in stored_weights(model, model.config.stack).items()
-    }
+    _write(Path(folder), config, stored_weights(model, model.config.stack), history)
+
+
+def export_model(model: DrafterWeights, folder: Path | str) -> None:
+    """Write a drafter for a Qwen3 target in DeepSpec's format, to a folder that is new or empty."""
+    _write(Path(folder), *to_deepspec(model))
+
+
+def _write(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    history: Sequence[Mapping[str, float]] = (),
+) -> None:
+    require_unused(folder)
+    tensors = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
     with atomic(folder) as scratch:
         write_json(scratch / "config.json", config)
         write_tensors(scratch / "model.safetensors", tensors)
@@ -86,12 +98,12 @@ def load_model(folder: Path, target: Target) -> Any:
         if "dspark_mini" in raw:
             _check_ours(raw["dspark_mini"], folder, target)
         else:
-            stored = _from_deepspec(stored, raw, folder, target)
+            stored = from_deepspec(config, stored, raw, folder, target)
     except KeyError as error:
         raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
     check_feature_layers(config.feature_layers, target.config.num_hidden_layers)
     model = blank_model(config, target, stored.get("vocabulary"))
-    load_weights(model, stored, folder)
+    load_weights(model, stored, folder, target.device)
     return model.to(target.device, torch.float32)
 
 
@@ -132,23 +144,3 @@ def _check_ours(record: Mapping[str, Any], folder: Path, target: Target) -> None
             f"The drafter in {folder} was made for another target: the weights of "
             f"{record['target']} that it was trained on are not those of {target.name}."
         )
-
-
-def _from_deepspec(
-    stored: dict[str, Tensor], raw: Mapping[str, Any], folder: Path, target: Target
-) -> dict[str, Tensor]:
-    """Check DeepSpec's copies of the target's matrices, and keep only the mask token's row."""
-    embedding, head = stored.pop("embed_tokens.weight"), stored.pop("lm_head.weight")
-    same = raw["num_target_layers"] == target.config.num_hidden_layers and all(
-        copy.shape == own.shape
-        and torch.allclose(copy[:256].float(), own[:256].float().cpu(), rtol=0.02, atol=1e-6)
-        for copy, own in [(embedding, target.embedding), (head, target.head)]
-    )
-    if not same:
-        raise DSparkError(
-            f"The drafter in {folder} was made for another target, not {target.name}."
-        )
-    if raw["architectures"] == [AUTOREGRESSIVE]:
-        return stored
-    require_integer("mask_token_id", raw["mask_token_id"], 0, len(embedding) - 1)
-    return stored | {"mask_embedding": embedding[raw["mask_token_id"]]}

@@ -25,6 +25,8 @@ class DraftConfig:
         confidence: Whether it has a confidence head.
         confidence_sees_token: Whether that head also reads the previous token.
         autoregressive: Whether it is Eagle3, which has one layer and neither head.
+        window: How far back it looks when it decodes. Distances that training never showed it
+            would only distract it. ``None`` is the whole context.
     """
 
     stack: ModelConfig
@@ -35,10 +37,13 @@ class DraftConfig:
     confidence: bool = False
     confidence_sees_token: bool = True
     autoregressive: bool = False
+    window: int | None = None
 
     def __post_init__(self) -> None:
         require_integer("block_size", self.block_size, 1, 64)
         require_integer("The number of layers", self.stack.num_hidden_layers, 1, 64)
+        if self.window is not None:
+            require_integer("context_window", self.window, self.block_size)
         if self.autoregressive and self.stack.num_hidden_layers != 1:
             raise DSparkError(f"Eagle3 has one layer, not {self.stack.num_hidden_layers}.")
         if self.head is not None:
@@ -74,6 +79,7 @@ class DraftConfig:
             confidence=raw.get("enable_confidence_head", False),
             confidence_sees_token=raw.get("confidence_head_with_markov", False),
             autoregressive=autoregressive,
+            window=raw.get("context_window"),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,6 +87,7 @@ class DraftConfig:
         shared = self.stack.to_dict() | {
             "tie_word_embeddings": False,
             "target_layer_ids": list(self.feature_layers),
+            "context_window": self.window,
         }
         if self.autoregressive:
             return shared | {"architectures": [AUTOREGRESSIVE], "ttt_length": self.block_size}

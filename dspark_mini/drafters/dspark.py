@@ -20,9 +20,8 @@ class BlockDrafter(TrainedDrafter[DraftModel]):
 
     def new_cache(self, capacity: int, rows: int) -> KVCache:
         """Room for the injected keys and values."""
-        return KVCache(
-            self.model.config.stack, rows, capacity, self.target.dtype, self.target.device
-        )
+        config, target = self.model.config, self.target
+        return KVCache(config.stack, rows, capacity, target.dtype, target.device, config.window)
 
     def observe(self, cache: KVCache, output: TargetOutput) -> None:
         """Inject the features of a target pass. Rejected positions are overwritten before use."""

@@ -76,7 +76,7 @@ class EagleCache(KVCache):
 
     def __init__(self, model: EagleModel, rows: int, capacity: int) -> None:
         stack, target = model.config.stack, model.target
-        super().__init__(stack, rows, capacity, target.dtype, target.device)
+        super().__init__(stack, rows, capacity, target.dtype, target.device, model.config.window)
         self.states = self.keys[0].new_zeros(rows, capacity, stack.hidden_size)
 
 

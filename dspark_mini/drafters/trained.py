@@ -69,7 +69,9 @@ class TrainedDrafter(Generic[Weights]):
         self.model, self.target = model, model.target
         self.block_size, self.feature_layers = model.config.block_size, model.config.feature_layers
         self.calibration: Calibration | None = None
-        self._frozen = deepcopy(model).requires_grad_(False).to(self.target.dtype)
+        dtype = self.target.dtype  # converting as we copy spares a second float32 model
+        copies = {id(w): nn.Parameter(w.to(dtype, copy=True), False) for w in model.parameters()}
+        self._frozen = deepcopy(model, copies)
         pack_linears(self._frozen)
         self._lm_head: Callable[[Tensor], Tensor] = self.target.logits
         if model.is_restricted:

@@ -11,6 +11,7 @@ from dspark_mini.decode import begin
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.load import LoadTest
 from dspark_mini.evaluation.speed import timed
+from dspark_mini.model.linear import NarrowLinear
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
@@ -18,7 +19,8 @@ from dspark_mini.sampling import Sampler
 
 def weight_read_seconds(target: Target) -> float:
     """The time to read as many bytes as the target's weights fill: a floor under any round."""
-    size = target.num_parameters * target.dtype.itemsize
+    narrow = isinstance(target.network.lm_head, NarrowLinear)
+    size = target.num_parameters * (2 if narrow else target.dtype.itemsize)
     block = torch.ones(min(size, 2**29) // 4, device=target.device)
     return min(timed(block.sum, target.device)[1] for _ in range(7)) * size / (4 * len(block))
 

@@ -23,14 +23,15 @@ from dspark_mini.storage import home
 from dspark_mini.training.features import SHARD, Examples, FeatureCache
 from dspark_mini.training.loop import train
 from dspark_mini.training.pipeline import train_drafter
-from dspark_mini.training.recipe import SMALL_BUDGET, Recipe
+from dspark_mini.training.recipe import Recipe, named_recipe
 from dspark_mini.training.responses import Response, gather_responses
 from dspark_mini.training.start import draft_config, frequent_tokens, new_model
 
 SHORT = Recipe(layers=1, batch_size=8, draft_vocabulary=4096)
 STEPS, TUNING_STEPS = 100, 24  #: For a run from scratch, and for one from a finished drafter.
 SIZES = (3, 7, 11, 15)
-RESPONSES = (192, 768, 3072)  #: The sizes of the runs that vary the data.
+RESPONSES = 768  #: The least data for a short run.
+DATA_RUNS = [("dspark", RESPONSES // 4), ("dspark", RESPONSES), ("eagle3", RESPONSES)]
 LOSSES: dict[str, dict[str, Any]] = {
     "ce": {"soft_share": 0, "l1_weight": 0},  # the paper's DFlash
     "ce+l1": {"soft_share": 0},  # the paper's DSpark
@@ -126,25 +127,25 @@ def blocks(study: Study) -> Tables:
 
 
 def data(study: Study) -> Tables:
-    """DSpark by the default recipe on more and more responses, and then each finished drafter."""
+    """The default recipe on a small part of the corpus, and then each finished drafter."""
     target = study.target
     finished = {name: study.drafter(name).model for name in TRAINED}
-    config = finished["dspark"].config
-    score = _scorer(study, config.feature_layers)
+    score = _scorer(study, finished["dspark"].config.feature_layers)
 
-    def measure(count: int) -> pd.DataFrame:
-        folder, prompts = study.folder / str(count), shipped_prompts("train")[:count]
+    def measure(kind: str, count: int) -> pd.DataFrame:
+        folder, prompts = study.folder / f"{kind}-{count}", shipped_prompts("train")[:count]
         if not folder.exists():
             options: dict[str, Any] = {"seed": study.seed, "progress": True}
-            train_drafter(target, config, prompts, SMALL_BUDGET, folder, study.steps, **options)
-        return row(load_model(folder, target), folder).assign(drafter="dspark", finished=False)
+            config, recipe = finished[kind].config, named_recipe("small", kind)
+            train_drafter(target, config, prompts, recipe, folder, study.steps, **options)
+        return row(load_model(folder, target), folder).assign(drafter=kind, finished=False)
 
     def row(model: Any, folder: Path) -> pd.DataFrame:
         record = training_record(folder)
         sizes = {key: record[key] for key in ("responses", "response_tokens", "steps")}
         return summarise(score(model)).assign(**sizes)
 
-    rows = [study.part(count, measure, count) for count in each(RESPONSES, "data")]
+    rows = [study.part(run, measure, *run) for run in each(DATA_RUNS, "data")]
     for name, model in finished.items():
         rows.append(row(model, drafter_folder(name, target)).assign(drafter=name, finished=True))
     return {"data": pd.concat(rows)}
@@ -169,7 +170,7 @@ def _training_data(
     study: Study, feature_layers: Sequence[int], count: int
 ) -> tuple[list[Response], Examples]:
     """At least ``count`` responses, in whole files of the feature cache that training shares."""
-    chosen = shipped_prompts("train")[: max(RESPONSES[1], -(-count // SHARD) * SHARD)]
+    chosen = shipped_prompts("train")[: max(RESPONSES, -(-count // SHARD) * SHARD)]
     responses, folder = gather_responses(study.target, chosen, progress=True), home() / "features"
     examples = FeatureCache(
         study.target, responses, feature_layers, SHORT.temperature, folder, True

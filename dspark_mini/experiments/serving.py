@@ -59,6 +59,7 @@ def lag(study: Study) -> Tables:
         count = 2 * rows if setting == "engine" else max(96, 3 * rows)
         arrivals = burst_arrivals(count, rows, every=1e6) if work == "bursts" else None
         schedulers: dict[Any, Any] = {n: AsyncScheduler(costs, prior, n) for n in LAGS}
+        results: dict[Any, LoadResult]
         if setting == "engine":
             engines = {n: Engine(study.target, drafter, s, rows) for n, s in schedulers.items()}
             prompts = mixed(study.prompts, count)

@@ -19,7 +19,8 @@ class KVCache:
     """Keys and values for ``rows`` requests of up to ``capacity`` tokens each.
 
     Entries are addressed by position and masked by position. Rolling back therefore moves no
-    data: stale entries stay hidden until they are overwritten.
+    data: stale entries stay hidden until they are overwritten. With a ``window``, a token sees
+    only that many of the latest entries.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class KVCache:
         capacity: int,
         dtype: torch.dtype,
         device: torch.device,
+        window: int | None = None,
     ) -> None:
         shape = (rows, config.num_key_value_heads, capacity, config.head_dim)
         layers = range(config.num_hidden_layers)
@@ -36,7 +38,7 @@ class KVCache:
         self.values = [torch.zeros(shape, dtype=dtype, device=device) for _ in layers]
         self.group = config.num_attention_heads // config.num_key_value_heads
         self.capacity, self.dtype, self.device = capacity, dtype, device
-        self.lengths = [0] * rows
+        self.lengths, self.window = [0] * rows, window
         self.graphs: Graphs | None = None
 
     def use_graphs(self) -> None:
@@ -72,8 +74,9 @@ class KVCache:
     def mask(self, layout: Layout, causal: bool = True) -> Tensor:
         """The additive mask for :meth:`attend`. Unless ``causal``, a token sees its whole span."""
         last_visible = layout.to_grid(layout.positions if causal else layout.span_ends)
-        last_visible = last_visible.repeat_interleave(self.group, 1)
-        hidden = torch.arange(layout.end, device=self.device) > last_visible[:, None, :, None]
+        last_visible = last_visible.repeat_interleave(self.group, 1)[:, None, :, None]
+        age = last_visible - torch.arange(layout.end, device=self.device)
+        hidden = age < 0 if self.window is None else (age < 0) | (age >= self.window)
         return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, -math.inf)
 
     def attends(self, layout: Layout, causal: bool = True) -> list[Attend]:

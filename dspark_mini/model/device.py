@@ -46,6 +46,17 @@ def describe_hardware(device: torch.device) -> str:
     return f"{name}, {threads} thread{'s' * (threads > 1)}"
 
 
+def peak_memory(device: torch.device) -> dict[str, float]:
+    """The most memory that this process has held so far, in GiB, on the host and on a GPU."""
+    import resource  # Windows has none, and all else works there
+
+    unit = 1 if platform.system() == "Darwin" else 1024
+    peaks = {"ram_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
+    if device.type == "cuda":
+        peaks["gpu_gib"] = torch.cuda.max_memory_reserved(device) / 2**30
+    return peaks
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for queued work, so that a clock read next includes it."""
     if device.type == "cuda":

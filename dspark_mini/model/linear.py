@@ -1,8 +1,8 @@
 """Matrix products on weights that are rearranged once for the CPU's kernels.
 
-``F.linear`` rearranges a 16-bit weight on every call, which costs more than the product itself
-when there are few tokens. oneDNN's operators for doing it once are private to PyTorch, so they
-appear in this file only.
+``F.linear`` rearranges a weight on every call, which costs more than the product itself when there
+are few tokens. The operators for doing it once are private to PyTorch, so they appear in this file
+only.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 
 class PackedLinear(nn.Module):
-    """A frozen, bias-free ``nn.Linear``."""
+    """A frozen, bias-free ``nn.Linear``, on oneDNN's kernels."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -25,27 +25,64 @@ class PackedLinear(nn.Module):
         """Map ``[..., in]`` to ``[..., out]``."""
         return self.product(inputs, self.packed, None, "none", [], "")
 
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """Whether this machine has the kernels for ``weight``."""
+        if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+            return False
+        if not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+            return False
+        if weight.dtype == torch.bfloat16:
+            return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return weight.dtype == torch.float32
 
-def can_pack(weight: Tensor) -> bool:
-    """Whether this machine has oneDNN kernels for ``weight``."""
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
-        return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32
+
+class NarrowLinear(nn.Module):
+    """The same on FBGEMM's kernels, which compute in float32 on weights stored in 16 bits.
+
+    Most checkpoints have only 16 bits to begin with, so this halves the bytes that a pass reads.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), None)
+        self.product = torch.ops.quantized.linear_dynamic_fp16
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Map ``[..., in]`` to ``[..., out]``."""
+        if inputs.ndim == 1:
+            return self.product(inputs[None], self.packed)[0]
+        return self.product(inputs, self.packed)
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """Whether the kernels exist, and float16 holds ``weight`` to a millionth of its largest."""
+        if not weight.is_cpu or weight.dtype != torch.float32:
+            return False
+        if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+            return False
+        if not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
+            return False
+        parts = weight.detach().split(256)
+        largest = max(part.abs().max() for part in parts)
+        return all((part.half() - part).abs().max() <= 1e-6 * largest for part in parts)
+
+
+def packed(weight: Tensor) -> nn.Module | None:
+    """The fastest packed product with ``weight [out, in]``, if any suits it."""
+    kinds: list[type[NarrowLinear | PackedLinear]] = [NarrowLinear, PackedLinear]
+    return next((kind(weight) for kind in kinds if kind.suits(weight)), None)
 
 
 def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """The fastest available product with ``weight [out, in]``."""
-    return PackedLinear(weight) if can_pack(weight) else partial(F.linear, weight=weight)
+    return packed(weight) or partial(F.linear, weight=weight)
 
 
 def pack_linears(module: nn.Module) -> None:
     """Swap each bias-free ``nn.Linear`` inside ``module`` for a packed one, if possible."""
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear) and child.bias is None and can_pack(child.weight):
-            setattr(module, name, PackedLinear(child.weight))
+        if isinstance(child, nn.Linear) and child.bias is None:
+            setattr(module, name, packed(child.weight) or child)
         else:
             pack_linears(child)

@@ -1,6 +1,7 @@
 """Finding a target by name, folder or hub id, and loading it."""
 
 import os
+import posixpath
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ TARGETS = {
     "qwen3-0.6b": "Qwen/Qwen3-0.6B",
     "qwen3-4b": "Qwen/Qwen3-4B",
 }
-DEFAULT_TARGET = "smollm2-135m"
+DEFAULT_TARGETS = {"cpu": "smollm2-135m", "cuda": "qwen3-0.6b"}
 
 
 def load_target(
@@ -35,13 +36,14 @@ def load_target(
 
     Args:
         name: ``"smollm2-135m"``, ``"qwen3-mini"``, ``"qwen3-0.6b"``, ``"qwen3-4b"``, a folder or
-            a hub id. Left out, it is ``DSPARK_TARGET`` or else ``"smollm2-135m"``.
+            a hub id. Left out, it is ``DSPARK_TARGET``, or else ``"qwen3-0.6b"`` on CUDA and
+            ``"smollm2-135m"`` on a CPU.
         device: ``"cpu"`` or ``"cuda"``. Left out, CUDA is used when there is one.
         dtype: ``"float32"``, ``"bfloat16"`` or ``"float16"``. Left out, it is the fastest that
             the device runs natively.
     """
-    name = str(name or os.environ.get("DSPARK_TARGET") or DEFAULT_TARGET)
     device = choose_device(device)
+    name = str(name or os.environ.get("DSPARK_TARGET") or DEFAULT_TARGETS[device.type])
     dtype = choose_dtype(dtype, device)
     folder = find_folder(TARGETS.get(name, name), "target", list(TARGETS))
     raw = read_json(folder / "config.json")
@@ -56,7 +58,7 @@ def load_target(
         stored["lm_head.weight"] = stored["embed_tokens.weight"]
     with torch.device("meta"):
         network = Transformer(config)
-    load_weights(network, stored, folder)
+    load_weights(network, stored, folder, device)
     if tied:
         network.lm_head.weight = network.embed_tokens.weight
 
@@ -66,26 +68,31 @@ def load_target(
     return Target(name, network, Tokenizer(folder), stops, dtype, device)
 
 
-def find_folder(source: str, kind: str, names: list[str]) -> Path:
-    """A local folder as it is, or a hub repository after downloading what is not yet cached."""
+def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> Path:
+    """A local folder as it is, or a hub repository after downloading what is not yet cached.
+
+    With ``inside``, it is that subfolder, which need not exist.
+    """
     folder = Path(source).expanduser()
     if folder.is_dir():
-        return folder
+        return folder / inside
     if source.count("/") != 1 or source.startswith(("/", ".", "~")):
         raise DSparkError(
-            f"There is no {kind} {source!r}. Give {', '.join(names)}, a folder or a hub id."
+            f"There is no {kind} {source!r}. Give {', '.join([*names, 'a folder'])} or a hub id."
         )
     from huggingface_hub import snapshot_download
 
     patterns = ["*config.json", "tokenizer*.json", "model*.safetensors*", "*.jinja"]
+    patterns = [posixpath.join(inside, p) for p in [*patterns, "calibration.json", "history.csv"]]
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=PatientBar))
+        folder = Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=PatientBar))
     except Exception as error:  # the hub client's errors share no base class across versions
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DSparkError(
             f"The {kind} {source} is not a folder and could not be downloaded ({reason}). "
             "The target qwen3-mini and its drafters work without a network."
         ) from None
+    return folder / inside
 
 
 def _read_shards(folder: Path) -> dict[str, Tensor]:

@@ -29,6 +29,14 @@ def reference_model(target: Target) -> Any:
     return model.to(target.device).eval()
 
 
+def random_reference(target: Target) -> Any:
+    """A transformers model of the target's shape, with random weights and no stop token."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**target.config.to_dict(), eos_token_id=None)
+    return AutoModelForCausalLM.from_config(config, dtype=target.dtype).to(target.device).eval()
+
+
 def reference_generate(
     model: Any, prompt_ids: Sequence[int], max_new_tokens: int, temperature: float, **options: Any
 ) -> list[int]:

@@ -129,4 +129,5 @@ class Target:
 def _fingerprint(network: Transformer) -> str:
     """Hash a corner of every tensor, as bfloat16, so that the precision does not matter."""
     corners = [weight.flatten()[:64].bfloat16() for weight in network.state_dict().values()]
-    return hashlib.sha256(torch.cat(corners).view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
+    bits = torch.cat(corners).cpu().view(torch.uint8)
+    return hashlib.sha256(bits.numpy().tobytes()).hexdigest()[:16]

@@ -26,8 +26,16 @@ def _stored_names(name: str) -> list[str]:
     return [".".join([layer, *folder, part, "weight"]) for part in parts]
 
 
-def load_weights(module: nn.Module, stored: Mapping[str, Tensor], source: Path) -> None:
-    """Give ``module`` the tensors of a checkpoint, which must match it exactly."""
+def load_weights(
+    module: nn.Module,
+    stored: Mapping[str, Tensor],
+    source: Path,
+    device: torch.device | str = "cpu",
+) -> None:
+    """Give ``module`` the tensors of a checkpoint, which must match it exactly.
+
+    They go to ``device`` one by one, so a model for a GPU need not fit in the host's memory.
+    """
     unused, state = dict(stored), {}
     for name, expected in module.state_dict().items():
         try:
@@ -37,7 +45,7 @@ def load_weights(module: nn.Module, stored: Mapping[str, Tensor], source: Path) 
         rows = sum(len(part) for part in parts)
         if any((rows, *part.shape[1:]) != expected.shape for part in parts):
             raise DSparkError(f"{source}: the shape of {name} does not match config.json.")
-        state[name] = torch.cat(parts)  # also a copy, so the file may change afterwards
+        state[name] = torch.cat(parts).to(device)  # a copy, so the file may change afterwards
     if unused:
         raise DSparkError(f"{source} holds {min(unused)}, which config.json does not describe.")
     module.load_state_dict(state, assign=True)

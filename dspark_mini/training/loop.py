@@ -24,7 +24,8 @@ from dspark_mini.training.recipe import Recipe
 from dspark_mini.training.start import feature_scale
 from dspark_mini.training.unroll import unrolled_hidden
 
-MICRO_BATCH_LOGITS = 2**23  #: A step is split so that about this many logits exist at once.
+#: A step is split so that about this many logits exist at once.
+MICRO_BATCH_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 
 Losses = Callable[[Any, Example, Slots, float], dict[str, Tensor]]
 
@@ -88,11 +89,11 @@ def train(
     require_integer("steps", steps, 1)
     if not len(examples):
         raise DSparkError("There are no examples to train on.")
-    losses = losses or (eagle_losses if model.config.autoregressive else batch_losses)
+    usual: Any = eagle_losses if model.config.autoregressive else batch_losses
     device, scale = model.target.device, feature_scale(examples).to(model.target.device)
     optimizer = Optimizer(model, recipe, steps, model.target.dtype)
     logits_each = recipe.anchors * model.config.block_size * len(model.vocabulary)
-    micro_size = max(1, MICRO_BATCH_LOGITS // logits_each)
+    micro_size = max(1, MICRO_BATCH_LOGITS[device.type] // logits_each)
 
     with _rescaled(model.backbone.fc.weight, scale):
         for step in optimizer.run(checkpoint, progress):
@@ -108,7 +109,7 @@ def train(
                 batch = replace(batch, features=batch.features * scale.type_as(batch.features))
                 slots = draw_slots(batch, anchors, block_size, generator)
                 with optimizer.autocast():
-                    terms = losses(model, batch, slots, recipe.temperature)
+                    terms = (losses or usual)(model, batch, slots, recipe.temperature)
                 used = [
                     weight * terms[name] for name, weight in coefficients.items() if name in terms
                 ]

@@ -13,7 +13,7 @@ from dspark_mini.storage import digest, read_tensors, write_tensors
 from dspark_mini.training.muon import Muon
 from dspark_mini.training.recipe import Recipe
 
-SAVE_SECONDS = 30  #: The most training that a killed run loses.
+SAVE_SECONDS = 30  #: The most training that a killed run loses, unless saving is slow.
 
 
 class Optimizer:
@@ -51,7 +51,7 @@ class Optimizer:
         """Yield the steps still to do, resuming from ``checkpoint`` and saving to it as they go."""
         if checkpoint is not None and checkpoint.exists():
             self._load(read_tensors(checkpoint))
-        saved_at = time.monotonic()
+        due_at = time.monotonic() + SAVE_SECONDS
         with progress_bar("training", self.steps, "step", progress, len(self.history)) as bar:
             for step in range(len(self.history), self.steps):
                 started = time.monotonic()
@@ -59,10 +59,11 @@ class Optimizer:
                 self.history[-1]["seconds"] = time.monotonic() - started
                 bar.set_postfix_str(f"loss {self.history[-1]['loss']:.3f}", refresh=False)
                 bar.update()
-                due = time.monotonic() - saved_at >= SAVE_SECONDS or step + 1 == self.steps
-                if checkpoint is not None and due:
+                now = time.monotonic()
+                if checkpoint is not None and (now >= due_at or step + 1 == self.steps):
                     write_tensors(checkpoint, self._state())
-                    saved_at = time.monotonic()
+                    slowness = max(1, time.monotonic() - now)  # as on a network drive
+                    due_at = time.monotonic() + SAVE_SECONDS * slowness
 
     def autocast(self) -> torch.autocast:
         """The context for the forward pass."""

@@ -19,6 +19,8 @@ from dspark_mini.training.recipe import Recipe
 from dspark_mini.training.responses import RESPONSE_TOKENS, gather_responses
 from dspark_mini.training.start import frequent_tokens, new_model
 
+MIN_WINDOW = 256  #: A drafter looks back as far as its longest training sequence, or this far.
+
 
 def train_drafter(
     target: Target,
@@ -31,12 +33,14 @@ def train_drafter(
     seed: int = 0,
     progress: bool = False,
     start_from: Path | None = None,
+    feature_folder: Path | None = None,
 ) -> list[dict[str, float]]:
     """Generate responses, cache their features, train, and save to ``folder``.
 
     Held-out prompts are left out. Shipped responses are used where they exist, and all other
-    intermediate files go under ``DSPARK_HOME``. With ``start_from``, the drafter in that folder
-    is trained further: its shape replaces ``config``, and it skips the recipe's short blocks.
+    intermediate files go under ``DSPARK_HOME``, but for the features if there is a
+    ``feature_folder``. With ``start_from``, the drafter in that folder is trained further: its
+    shape replaces ``config``, and it skips the recipe's short blocks.
 
     Returns:
         The losses at each step.
@@ -60,8 +64,9 @@ def train_drafter(
     folder.parent.mkdir(parents=True, exist_ok=True)
 
     responses = gather_responses(target, prompts, response_tokens, progress)
+    feature_folder = feature_folder or home() / "features"
     examples = FeatureCache(
-        target, responses, config.feature_layers, recipe.temperature, home() / "features", progress
+        target, responses, config.feature_layers, recipe.temperature, feature_folder, progress
     )
     if model is None:
         vocabulary = frequent_tokens(responses, recipe.draft_vocabulary, target.config.vocab_size)
@@ -79,6 +84,9 @@ def train_drafter(
     record["response_tokens"] = sum(len(response.token_ids) for response in responses)
     record["seconds"] = round(sum(report["seconds"] for report in history))
     record |= {"hardware": describe_hardware(target.device), "dtype": dtype_name(target.dtype)}
+    if start_from is None or config.window is not None:
+        longest = max(len(target.encode(r.prompt.text)) + len(r.token_ids) for r in responses)
+        model.config = replace(config, window=max(config.window or MIN_WINDOW, longest))
     save_model(model, folder, record, history)
     checkpoint.unlink()
     return history

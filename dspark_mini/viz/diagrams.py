@@ -135,6 +135,22 @@ def sequential_head() -> HTML:
     return canvas.show("Only the orange path is sequential: a table lookup and one thin product.")
 
 
+def eagle() -> HTML:
+    """Eagle3's chain of passes."""
+    c, xs = Canvas(215), [150, 320, 490]
+    c.box(35, 112, "real\nstate", width=56)
+    c.arrow((63, 112), (100, 112))
+    for k, x in enumerate(xs):
+        c.box(x, 185, "x" + "₀₁₂"[k], "drafted" if k else "anchor")
+        c.arrow((x, 171), (x, 136))
+        c.box(x, 112, f"the layer,\npass {k + 1}", width=96)
+        c.arrow((x, 90), (x, 51))
+        c.box(x, 35, "x" + "₁₂₃"[k], "drafted")
+        c.arrow((x + 48, 112), (x + 120, 112))
+        c.label(x + 84, 92, "its own\nstate")
+    return c.show("Each pass reads the last pass's state, and the token that was drawn from it.")
+
+
 def confidence() -> HTML:
     """What each confidence may see, and how they multiply."""
     canvas, xs = Canvas(215), [190, 370, 550]

@@ -47,7 +47,7 @@ def show_tokens(tokenizer: Tokenizer, rows: Mapping[str, tuple[Sequence[int], st
 def show_completion(tokenizer: Tokenizer, completion: Completion) -> HTML:
     """A response, with each token marked by its fate."""
     pieces = zip(tokenizer.pieces(completion.token_ids), completion.fates, strict=True)
-    text = "".join(chip(piece, fate) + "<br>" * piece.endswith("\n") for piece, fate in pieces)
+    text = "".join(chip(piece, fate) + "<br>" * ("\n" in piece) for piece, fate in pieces)
     summary = f"{len(completion.token_ids)} tokens from {len(completion.rounds) + 1} target passes"
     return card(text + legend(completion.fates) + caption(summary))
 
