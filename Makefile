@@ -5,6 +5,7 @@ NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
+.PHONY: test-chapters
 .PHONY: sync wheel students address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
@@ -39,6 +40,10 @@ test-book: book
 test-download: .venv/installed
 	$(BIN)/pytest -q -m download
 
+# Execute the chapters on the published book's target, without saving their outputs.
+test-chapters: .venv/installed
+	DSPARK_TARGET=smollm2-135m $(NBMAKE) -q book
+
 # The target's tests again, on the oldest transformers that we accept.
 test-oldest: .venv/installed
 	$(BIN)/python -m pip install -q --upgrade --target _build/oldest "transformers==5.15.*" "huggingface_hub==1.27.*"
@@ -53,9 +58,10 @@ test-package: .venv/installed
 test-colab: wheel _build/colab/installed
 	_build/colab/bin/python -m tools.colab dist/dspark_mini-*.whl $(NOTEBOOKS)
 
-# Copy the setup cell and the library's definitions into the chapters, and record running times.
+# Copy the setup cell and the library's definitions into the chapters, and the tables into the manual.
 sync: .venv/installed
 	$(BIN)/python -m tools.notebooks
+	$(BIN)/python -m tools.results
 
 # The file to upload beside a notebook on Colab.
 wheel: .venv/installed

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dspark_mini.errors import DSparkError
     from dspark_mini.model.loading import load_target
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Completion", "DSparkError", "Engine", "load_drafter", "load_target"]
 
 _MODULES = {

@@ -19,10 +19,12 @@ CORE = {
     4: ["make_block", "Backbone", "sample_in_parallel"],
     5: ["label_slots", "packing_mask", "packed_hidden", "draft_losses", "batch_losses"],
     6: ["MarkovHead", "sample_in_order", "RNNHead"],
+    7: ["EagleLayer", "unrolled_hidden"],
     8: ["ConfidenceHead", "StaticThreshold", "calibration_error", "fit_temperatures"],
     9: ["rank", "throughput", "PrefixScheduler"],
     10: ["best_budget", "LossyGlobalSearch", "LossyDeeperFirst", "audit"],
     11: ["AsyncScheduler", "best_slots"],
+    12: ["OnlineCosts"],
 }
 
 
@@ -48,6 +50,22 @@ def test_nothing_is_imported_before_the_chapter_that_builds_it(name):
     imports = re.findall(r"from dspark_mini\S* import (\([^)]*\)|.*)", code)
     unbuilt = {core for number, names in CORE.items() if number >= int(name[:2]) for core in names}
     assert not unbuilt & set(re.findall(r"\w+", " ".join(imports)))
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_each_definition_is_used_by_the_cells_below_it(name):
+    cells = [cell for cell in code_cells(name) if cell not in tagged(name, "solution")]
+    for index, cell in enumerate(cells):
+        if origin(cell):
+            defined, below = origin(cell).split(".")[-1], cells[index + 1 :]
+            assert any(re.search(rf"(?<![\w.`]){defined}\b", other.source) for other in below)
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_chapter_prepares_just_the_drafters_that_it_loads(name):
+    code = "\n".join(cell.source for cell in code_cells(name))
+    prepared = re.findall(r'"(\w+)"', "".join(re.findall(r"lab\.prepare\(.*", code)))
+    assert set(prepared) == set(re.findall(r'load_drafter\("(\w+)"', code)) - {"ngram"}
 
 
 @pytest.mark.parametrize("name", NUMBERED)

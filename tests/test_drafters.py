@@ -1,6 +1,8 @@
+import errno
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,3 +159,16 @@ def test_shipped_rivals_had_equal_data_steps_and_losses(target):
     configs = (DATA / "drafters" / target / kind / "config.json" for kind in ("dspark", "dflash"))
     dspark, dflash = (json.loads(path.read_text())["dspark_mini"] for path in configs)
     assert dspark == dflash
+
+
+def test_a_full_disk_leaves_no_drafter_behind(tiny, tmp_path, monkeypatch):
+    model, write = load_model(PARITY / "dflash", tiny), Path.write_bytes
+
+    def fills_up(path, data):
+        write(path, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fills_up)
+    with pytest.raises(OSError, match="No space"):
+        save_model(model, tmp_path / "drafter")
+    assert not list(tmp_path.iterdir())

@@ -43,6 +43,13 @@ def record(chapter, run, root=ROOT):
     table.sort_values(["target", "chapter"]).to_csv(path, index=False)
 
 
+def put_running_time(notebook, run):
+    """Rewrite the running time in a chapter's opening."""
+    text = f"**Running time:** {run['seconds']:.0f} s for this page ({run['hardware']})."
+    opening = notebook.cells[0]
+    opening.source = re.sub(r"\*\*Running time:\*\*.*", lambda _: text, opening.source)
+
+
 def markdown_table(root=ROOT):
     """A row for each chapter, and a column for each target and machine."""
     if not (root / TIMES).exists():

@@ -72,7 +72,7 @@ def rehearse(path, wheel):
         first, last = map(nbformat.v4.new_code_cell, (START_GPU, CHECK_GPU))
         notebook.cells = [first, *notebook.cells, last]
         env = os.environ | {"DSPARK_TARGET": "qwen3-mini", "DSPARK_HOME": home}
-        env |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+        env |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": "", "PYDEVD_DISABLE_FILE_VALIDATION": "1"}
         try:
             NotebookClient(notebook, timeout=1200, kernel_name="python3").execute(
                 cwd=folder, env=env

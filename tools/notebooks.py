@@ -39,6 +39,7 @@ def sync(path, root=ROOT):
     is_chapter = path.resolve() in root.resolve().glob("book/[0-9]*.ipynb")
     if is_chapter and (run := chapter_times.measure(notebook)):
         chapter_times.record(path.stem, run, root)
+        chapter_times.put_running_time(notebook, run)
     put_setup_cell(notebook, setup_source(root))
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:

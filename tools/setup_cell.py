@@ -20,8 +20,8 @@ if not find_spec("dspark_mini"):  # as on Colab, whose own packages stay as they
 
 from dspark_mini.lab import Lab
 
-# On a GPU, Lab() has to train drafters first. Lab("smollm2-135m") starts at once.
-# To keep them, mount Drive and add: %env DSPARK_HOME=/content/drive/MyDrive/dspark
+# On a GPU the target is qwen3-0.6b, whose drafters must be trained. Lab("smollm2-135m") has them.
+# To keep yours, mount Drive and add: %env DSPARK_HOME=/content/drive/MyDrive/dspark
 lab = Lab()  # Lab("qwen3-mini") needs no download
 target = lab.target"""
 

@@ -21,6 +21,12 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
         table.to_csv(scratch, index=False, float_format="%.5g")
 
 
+def where(table: pd.DataFrame) -> str:
+    """The sentence that says where a recorded table was measured."""
+    first = table.iloc[0]
+    return f"Recorded on {first.target} in {first['dtype']} ({first.hardware})."
+
+
 def recorded(name: str) -> pd.DataFrame:
     """A table from ``data/results``."""
     return pd.read_csv(DATA / "results" / f"{name}.csv")

@@ -84,6 +84,18 @@ def lines(
     return figure
 
 
+def curves(table: pd.DataFrame, x: str, y: str, series: str) -> Figure:
+    """A line of ``y`` against ``x`` for each series, with whiskers from ``low`` and ``high``."""
+    parts = {str(name): rows.sort_values(x) for name, rows in table.groupby(series, sort=False)}
+    labels = x.replace("_", " "), y.replace("_", " ")
+    figure = lines({name: rows.set_index(x)[y] for name, rows in parts.items()}, *labels)
+    ax = figure.axes[0]
+    for line, rows in zip(ax.lines, parts.values(), strict=True):
+        ax.vlines(rows[x], rows.low, rows.high, line.get_color(), alpha=0.45)
+    ax.set_xticks(table[x].unique())
+    return figure
+
+
 def bars(
     labels: Sequence[str],
     series: Mapping[str, Any],
@@ -103,7 +115,9 @@ def bars(
     return figure
 
 
-def intervals(table: pd.DataFrame, value: str, group: str, series: str, ylabel: str) -> Figure:
+def intervals(
+    table: pd.DataFrame, value: str, group: str, series: str, ylabel: str, top: float = 0
+) -> Figure:
     """Bars of ``value`` with whiskers from the ``low`` and ``high`` columns."""
     groups = list(table[group].unique())
     parts = {
@@ -116,7 +130,7 @@ def intervals(table: pd.DataFrame, value: str, group: str, series: str, ylabel: 
         middle = patch.get_center()[0]  # type: ignore[attr-defined]
         ax.plot([middle, middle], [row.low, row.high], color=INK, linewidth=1.2)
         label.xy = (middle, row.high)  # type: ignore[attr-defined]
-    ax.set_ylim(0, 1.12 * table.high.max())
+    ax.set_ylim(0, max(top, 1.12 * table.high.max()))
     return figure
 
 

@@ -1,0 +1,53 @@
+"""The manual agrees with the library and with the recorded tables."""
+
+import ast
+import re
+
+import pytest
+
+from dspark_mini.cli import app
+from dspark_mini.evaluation.records import recorded
+from tools import ROOT, claims, results
+
+MODULES = [p for p in (ROOT / "dspark_mini").rglob("[a-z]*.py") if p.parent.name != "cli"]
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def test_the_results_page_is_what_the_tables_give():
+    assert page(results.PAGE) == results.page_text(), "Out of step: run `make sync`."
+
+
+@pytest.mark.parametrize(
+    "ours, verdict", [(0.13, "reproduced"), (0.05, "partly"), (-0.01, "not at this scale")]
+)
+def test_verdicts(ours, verdict):
+    assert claims.by_size(ours, theirs=0.16) == verdict
+
+
+def test_the_readme_repeats_the_recorded_figures():
+    lengths = recorded("accepted_length").query("domain == 'mean'").accepted_length
+    speeds = recorded("speed").query("temperature == 0.7").set_index("decoder").tokens_per_s
+    ratios = speeds.dspark / speeds.filter(like="transformers").max(), speeds.dspark / speeds.plain
+    for figure in [*map("{:.2f}".format, lengths), *map("{:.1f}x".format, ratios)]:
+        assert figure in page("README.md")
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = set(re.findall(r"automodule:: (\S+)", page("book/reference/api.md")))
+    assert listed == {".".join(p.relative_to(ROOT).with_suffix("").parts) for p in MODULES}
+    undocumented = [  # autodoc leaves these out
+        f"{path.name}: {node.name}"
+        for path in MODULES
+        for node in ast.parse(page(path)).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        if not node.name.startswith("_") and not ast.get_docstring(node)
+    ]
+    assert undocumented == []
+
+
+def test_every_command_is_described():
+    text = page("book/reference/commands.md")
+    assert all(f"`{command.name}" in text for command in app.registered_commands)

@@ -1,0 +1,119 @@
+"""Fill in the tables of the results page from ``data/results``: ``make sync``.
+
+Each lies between ``<!-- table: NAME -->`` and ``<!-- end -->``, where NAME is a function here.
+"""
+
+import re
+
+import pandas as pd
+
+from dspark_mini.evaluation.records import recorded, where
+from dspark_mini.storage import DATA
+from tools import ROOT, claims
+
+PAGE = ROOT / "book/reference/results.md"
+NAMES = {"ngram": "n-gram", "eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
+
+
+def markdown(table, source=None):
+    """A table, under the sentence that says where its ``source`` was recorded."""
+    rows = [list(table), ["---"] * table.shape[1], *table.itertuples(index=False)]
+    text = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    return text if source is None else f"{where(source)}\n\n{text}"
+
+
+def spans(table, form):
+    """Each row as text. ``form`` sees it as ``{0}``."""
+    return [form.format(row) for row in table.itertuples()]
+
+
+def verdicts():
+    return markdown(claims.claims())
+
+
+def accepted_length():
+    table = recorded("accepted_length").replace({"drafter": NAMES})
+    table["cell"] = spans(table, "{0.accepted_length:.2f} ({0.low:.2f}–{0.high:.2f})")
+    wide = table.pivot(index="drafter", columns="domain", values="cell")
+    wide = wide.loc[table.drafter.unique(), table.domain.unique()]
+    wide["responses that loop"] = spans(table[table.domain == "mean"], "{0.looping:.1%}")
+    return markdown(wide.reset_index(), table)
+
+
+def _race(table, *labels):
+    """Each decoder against plain decoding, and against the fastest mode of transformers."""
+    groups = [table[label] for label in labels] or [0] * len(table)
+    theirs = table.tokens_per_s.where(table.decoder.str.startswith("transformers"))
+    shown = table[[*labels, "decoder"]].replace({"decoder": NAMES})
+    shown["tokens/s (95% interval)"] = spans(
+        table, "{0.tokens_per_s:.0f} ({0.low:.0f}–{0.high:.0f})"
+    )
+    shown["against plain"] = spans(table, "{0.speedup:.2f}")
+    if theirs.notna().any():
+        against = table.tokens_per_s / theirs.groupby(groups).transform("max")
+        shown["against transformers"] = against.map("{:.2f}".format)
+    return markdown(shown, table)
+
+
+def speed():
+    return _race(recorded("speed").query("temperature < 1"), "temperature")
+
+
+def speed_bfloat16():
+    return _race(recorded("speed_bfloat16"))
+
+
+def batched():
+    return _race(recorded("batched").query("requests > 1"))
+
+
+def long():
+    return _race(recorded("long"), "prompt_tokens", "new_tokens")
+
+
+def rounds():
+    table = recorded("rounds").replace({"decoder": NAMES})
+    times = table.filter(like="_ms").round(1).rename(columns=lambda name: name[:-3])
+    return markdown(pd.concat([table.decoder, times], axis=1), table)
+
+
+def load():
+    table = recorded("load")
+    speeds = table.pivot(index="concurrency", columns="policy", values="throughput")
+    fixed = speeds.drop(columns=["prefix", "async", "default"])
+    shown = speeds[["plain", "1", "fixed", "prefix", "async", "default"]].round().astype(int)
+    shown.columns = ["plain", "length 1", "whole block", "Algorithm 1", "async", "default"]
+    shown["default ÷ best fixed length"] = (speeds.default / fixed.max(axis=1)).map("{:.2f}".format)
+    error = (table.simulated / table.throughput - 1).abs().max()
+    return (
+        f"{markdown(shown.reset_index(names='requests'), table)}\n\n"
+        f"Scheduling took at most {table.scheduling_share.max():.1%} of a round. The simulator "
+        f"predicted all {len(table)} throughputs to within {error:.0%}."
+    )
+
+
+def rehearsal():
+    table = recorded("rehearsal")
+    return markdown(table[["stage", "seconds", "ram_gib"]].round(1), table)
+
+
+def commands():
+    tables = {}
+    for path in sorted(DATA.glob("results/*.csv")):
+        for command in pd.read_csv(path).command.unique():
+            tables.setdefault(f"`{command}`", []).append(f"`{path.stem}`")
+    rows = [(", ".join(names), command) for command, names in tables.items()]
+    return markdown(pd.DataFrame(rows, columns=["Table", "Command"]))
+
+
+def page_text():
+    """The page, with every table brought up to date."""
+    return re.sub(
+        r"(?s)<!-- table: (\w+) -->.*?<!-- end -->",
+        lambda match: f"<!-- table: {match[1]} -->\n\n{globals()[match[1]]()}\n\n<!-- end -->",
+        PAGE.read_text(encoding="utf-8"),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_text(), encoding="utf-8")
