@@ -15,4 +15,5 @@ sphinx:
     autodoc_preserve_defaults: true
     python_use_unqualified_type_names: true
     napoleon_use_ivar: true
+    myst_heading_anchors: 3
     nb_merge_streams: true

@@ -26,6 +26,7 @@ parts:
     chapters:
       - file: book/reference/library
       - file: book/reference/commands
+      - file: book/reference/gpu
       - file: book/reference/files
       - file: book/reference/results
       - file: book/reference/api

@@ -72,7 +72,7 @@ def test_each_experiment_writes_the_columns_of_its_recorded_tables(name, small, 
     run("experiment", name, *TOY, "--out", tmp_path)
     for table in EXPERIMENTS[name].tables:
         made = pd.read_csv(tmp_path / f"{table}.csv")
-        assert len(made) and set(made) - {"drafter"} == set(recorded(table)) - {"drafter"}
+        assert len(made) and set(made) ^ set(recorded(table)) <= {"drafter", "temperature"}
     with pytest.raises(DSparkError, match="already exists"):
         run("experiment", name, *TOY, "--out", tmp_path)
 

@@ -1,5 +1,6 @@
 """The ``dspark`` command. Commands import the library when they run, so that help is instant."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,8 @@ app.add_typer(train.remake, name="remake")
 
 def main() -> None:
     """Run the command, turning each error that the user can fix into one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (DSparkError, OSError) as error:
