@@ -50,7 +50,7 @@ def test_a_calibration_scales_confidence_and_leaves_the_guesses_alone(mini):
 
 
 def test_every_shipped_drafter_is_calibrated():
-    assert [(f / "calibration.json").exists() for f in DATA.glob("drafters/*/*")] == [True] * 4
+    assert [(f / "calibration.json").exists() for f in DATA.glob("drafters/*/*")] == [True] * 6
 
 
 @pytest.mark.parametrize(
