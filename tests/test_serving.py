@@ -56,6 +56,13 @@ def test_greedy_output_does_not_depend_on_the_scheduler(mini, name, scheduler):
     assert [c.token_ids for c in scheduled] == [c.token_ids for c in plain]
 
 
+class OnAScriptedClock(OnlineScheduler):
+    """On the real clock it learns that no guess pays in so large a batch, and verifies none."""
+
+    def timed(self, requests, slots, guesses, seconds):
+        super().timed(requests, slots, guesses, 1.3 * (200 + requests) + 0.8 * guesses)
+
+
 class Peeking:
     def choose(self, request_ids, confidence):
         return (confidence[:, 1] > np.median(confidence[:, 1])) * confidence.shape[1]
@@ -72,7 +79,7 @@ def test_the_statistical_audit(mini, dspark, name):
         "prefix": PrefixScheduler(LINE),
         "async": AsyncScheduler(LINE, dspark.calibration.rates),
         "early exit": EarlyExit(PrefixScheduler(LINE), LINE, typical),
-        "online": OnlineScheduler(LINE, typical),
+        "online": OnAScriptedClock(LINE, typical),
         "peeking": Peeking(),
     }[name]
     prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
