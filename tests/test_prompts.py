@@ -1,5 +1,5 @@
-import gzip
 import json
+import lzma
 from collections import Counter
 
 import pytest
@@ -56,10 +56,10 @@ def test_the_split_depends_on_the_text_alone():
 
 
 def test_the_corpus_answers_every_prompt():
-    lines = gzip.decompress((DATA / "corpus" / "smollm2-135m.jsonl.gz").read_bytes()).splitlines()
+    lines = lzma.decompress((DATA / "corpus" / "smollm2-135m.jsonl.xz").read_bytes()).splitlines()
     rows = [json.loads(line) for line in lines[1:]]
     assert [Prompt(row["prompt"], row["domain"]) for row in rows] == shipped_prompts()
-    assert sum(len(row["token_ids"]) for row in rows) >= 1_500_000
+    assert sum(len(row["token_ids"]) for row in rows) >= 3_000_000
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
