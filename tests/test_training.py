@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
-from dspark_mini.drafters.checkpoint import load_model, training_record
+from dspark_mini.drafters.checkpoint import load_model, training_record, training_stages
 from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.prompts import Prompt, shipped_prompts
 from dspark_mini.training import features, optimizer, responses
@@ -142,7 +142,8 @@ def test_a_drafter_can_be_trained_further(mini, tmp_path):
     before, after = (load_model(folder, mini) for folder in (start, tmp_path / "more"))
     assert after.config == before.config
     assert 0 < (after.backbone.fc.weight - before.backbone.fc.weight).abs().max() < 0.01
-    assert training_record(tmp_path / "more")["started_from"] == training_record(start)
+    first, second = training_stages(tmp_path / "more")
+    assert first == training_record(start) and second["steps"] == 1
 
 
 def test_each_epoch_visits_every_example_once():

@@ -47,3 +47,7 @@ def put_setup_cell(notebook, source):
         code = (i for i, other in enumerate(notebook.cells) if other.cell_type == "code")
         notebook.cells.insert(next(code, len(notebook.cells)), cell)
     cell.source = source
+    if not tagged(cell, "remove-cell"):  # folded on the web page, and open in the notebook
+        cell.metadata.tags = ["setup", "hide-input"]
+        prompts = {f"code_prompt_{verb.lower()}": f"{verb} the setup" for verb in ("Show", "Hide")}
+        cell.metadata.mystnb = prompts

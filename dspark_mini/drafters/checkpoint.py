@@ -112,6 +112,15 @@ def training_record(folder: Path) -> Any:
     return read_json(folder / "config.json").get("dspark_mini", {}).get("training")
 
 
+def training_stages(folder: Path) -> list[dict[str, Any]]:
+    """The record of every run that made the drafter in ``folder``, oldest first."""
+    stages, record = [], training_record(folder)
+    while record:
+        stages.append(record)
+        record = record.get("started_from")
+    return stages[::-1]
+
+
 def save_calibration(calibration: Calibration, folder: Path, fitted_on: Mapping[str, Any]) -> None:
     """Store a calibration beside a drafter's weights, with a note of where it came from."""
     record = {

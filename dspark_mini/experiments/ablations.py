@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dspark_mini.drafters.checkpoint import blank_model, load_model, training_record
+from dspark_mini.drafters.checkpoint import blank_model, load_model, training_stages
 from dspark_mini.drafters.loading import TRAINED, drafter_folder
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.evaluation.acceptance import interval, resampled_ratio
@@ -31,7 +31,10 @@ SHORT = Recipe(layers=1, batch_size=8, draft_vocabulary=4096)
 STEPS, TUNING_STEPS = 100, 24  #: For a run from scratch, and for one from a finished drafter.
 SIZES = (3, 7, 11, 15)
 RESPONSES = 768  #: The least data for a short run.
-DATA_RUNS = [("dspark", RESPONSES // 4), ("dspark", RESPONSES), ("eagle3", RESPONSES)]
+DATA_RUNS = [
+    *[("dspark", RESPONSES // 4), ("dspark", RESPONSES), ("eagle3", RESPONSES)],
+    *[("eagle3", 3072), ("dflash", 9294), ("dspark", 9294)],  # the shipped drafters' first stages
+]
 LOSSES: dict[str, dict[str, Any]] = {
     "ce": {"soft_share": 0, "l1_weight": 0},  # the paper's DFlash
     "ce+l1": {"soft_share": 0},  # the paper's DSpark
@@ -127,7 +130,7 @@ def blocks(study: Study) -> Tables:
 
 
 def data(study: Study) -> Tables:
-    """The default recipe on a small part of the corpus, and then each finished drafter."""
+    """The default recipe on growing parts of the corpus, and then each finished drafter."""
     target = study.target
     finished = {name: study.drafter(name).model for name in TRAINED}
     score = _scorer(study, finished["dspark"].config.feature_layers)
@@ -141,9 +144,9 @@ def data(study: Study) -> Tables:
         return row(load_model(folder, target), folder).assign(drafter=kind, finished=False)
 
     def row(model: Any, folder: Path) -> pd.DataFrame:
-        record = training_record(folder)
-        sizes = {key: record[key] for key in ("responses", "response_tokens", "steps")}
-        return summarise(score(model)).assign(**sizes)
+        stages = training_stages(folder)
+        sizes = {key: stages[-1][key] for key in ("responses", "response_tokens")}
+        return summarise(score(model)).assign(**sizes, steps=sum(s["steps"] for s in stages))
 
     rows = [study.part(run, measure, *run) for run in each(DATA_RUNS, "data")]
     for name, model in finished.items():

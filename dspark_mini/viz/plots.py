@@ -1,6 +1,6 @@
 """Charts. Figures are made without pyplot, so nothing here touches global state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from dspark_mini.viz.interactive import image
 from dspark_mini.viz.style import (
     BLUE,
+    DRAFTERS,
     GREEN,
     INK,
     ORANGE,
@@ -29,7 +30,7 @@ from dspark_mini.viz.style import (
 
 
 def axes(
-    xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (6, 3)
+    xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (6, 3.3)
 ) -> tuple[Figure, Axes]:
     """An empty chart in the book's style."""
     figure = Figure(size, layout="constrained")
@@ -39,6 +40,19 @@ def axes(
     ax.grid(axis="y", color="#e4e7eb")
     ax.spines[["top", "right"]].set_visible(False)
     return figure, ax
+
+
+def _colour_drafters(ax: Axes, names: Collection[str]) -> None:
+    """Give the series that are about to be drawn the drafters' colours, if they are drafters."""
+    if names and set(names) <= set(DRAFTERS):
+        ax.set_prop_cycle(color=[DRAFTERS[name] for name in names])
+
+
+def _legend_above(figure: Figure, count: int) -> None:
+    """Outside the axes, where it cannot hide any data."""
+    longest = max(map(len, figure.axes[0].get_legend_handles_labels()[1]))
+    columns = max(1, min(count, 72 // (longest + 7)))
+    figure.legend(frameon=False, loc="outside upper center", ncols=columns)
 
 
 def show(figure: Figure, note: str) -> HTML:
@@ -67,6 +81,7 @@ def lines(
 ) -> Figure:
     """One line for each series, against its index. Short series get markers."""
     figure, ax = axes(xlabel, ylabel)
+    _colour_drafters(ax, series)
     for (name, values), marker in zip(series.items(), "os^Dv<>", strict=False):
         ax.plot(values.index, values, label=name, marker=marker * (len(values) <= 16), markersize=4)
     if ylim:
@@ -80,7 +95,7 @@ def lines(
     elif all(pd.api.types.is_integer_dtype(values.index) for values in series.values()):
         ax.locator_params(axis="x", integer=True)
     if len(series) > 1:
-        ax.legend(frameon=False)
+        _legend_above(figure, len(series))
     return figure
 
 
@@ -104,6 +119,7 @@ def bars(
 ) -> Figure:
     """Bars side by side: for each label, one from each series."""
     figure, ax = axes(ylabel=ylabel)
+    _colour_drafters(ax, series)
     width = 0.8 / len(series)
     for index, (name, values) in enumerate(series.items()):
         places = np.arange(len(labels)) + (index + 0.5) * width - 0.4
@@ -111,7 +127,7 @@ def bars(
         ax.bar_label(group, fmt="%.2f", fontsize=8)
     ax.set_xticks(range(len(labels)), labels, parse_math=False)
     ax.set_ylim(0, top)
-    figure.legend(frameon=False, loc="outside upper center", ncols=len(series))
+    _legend_above(figure, len(series))
     return figure
 
 

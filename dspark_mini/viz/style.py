@@ -7,6 +7,8 @@ from IPython.display import HTML
 INK, GREY = "#1f2933", "#616e7c"
 BLUE, GREEN, ORANGE, RED, PURPLE = "#2563b0", "#1b7f4b", "#b45f06", "#c0392b", "#7048b6"
 SERIES = [BLUE, ORANGE, GREEN, PURPLE, RED, GREY]
+#: A drafter has the same colour in every chart of drafters.
+DRAFTERS = {"n-gram": GREY, "Eagle3": GREEN, "DFlash": ORANGE, "DSpark": BLUE}
 
 #: For each kind of token: its fill, its line colour, and its other cue as CSS.
 KINDS = {

@@ -41,15 +41,24 @@ def legend(kinds: Iterable[str]) -> str:
 
 def show_tokens(tokenizer: Tokenizer, rows: Mapping[str, tuple[Sequence[int], str]]) -> HTML:
     """Labelled runs of tokens, from ``{label: (token ids, kind)}``."""
-    return card(grid([[as_text(label), chips(tokenizer, *row)] for label, row in rows.items()]))
+    cells = [[as_text(label), chips(tokenizer, *row) or "nothing"] for label, row in rows.items()]
+    return card(grid(cells))
 
 
 def show_completion(tokenizer: Tokenizer, completion: Completion) -> HTML:
     """A response, with each token marked by its fate."""
     pieces = zip(tokenizer.pieces(completion.token_ids), completion.fates, strict=True)
-    text = "".join(chip(piece, fate) + "<br>" * ("\n" in piece) for piece, fate in pieces)
-    summary = f"{len(completion.token_ids)} tokens from {len(completion.rounds) + 1} target passes"
+    text = "".join(chip(piece, fate) + _line_break(piece) for piece, fate in pieces)
+    passes = 1 + sum(fate != "accepted" for fate in completion.fates[:-1])
+    summary = f"{len(completion.token_ids)} tokens from {passes} target passes"
     return card(text + legend(completion.fates) + caption(summary))
+
+
+def _line_break(piece: str) -> str:
+    """A token can hold a line break and the next line's indent, so the indent is drawn again."""
+    _, newline, after = piece.rpartition("\n")
+    indent = len(after) - len(after.lstrip(" "))
+    return f'<br><span style="padding-left:{indent}ch"></span>' if newline else ""
 
 
 def _round_rows(tokenizer: Tokenizer, completion: Completion, index: int) -> list[list[str]]:
