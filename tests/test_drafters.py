@@ -10,11 +10,12 @@ from conftest import PARITY
 from safetensors.torch import load_file, save_file
 
 from dspark_mini import DSparkError, load_drafter, load_target
-from dspark_mini.drafters.checkpoint import load_model, save_model
+from dspark_mini.drafters.checkpoint import load_model, save_model, training_stages
 from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.drafters.ngram import lookup
 from dspark_mini.model.target import TargetOutput
 from dspark_mini.sampling import Sampler
+from dspark_mini.storage import DATA
 from dspark_mini.training.anchors import label_slots
 from dspark_mini.training.forward import draft_logits, packed_hidden
 
@@ -154,11 +155,12 @@ def test_missing_drafters(tiny):
 
 @pytest.mark.parametrize("target", ["qwen3-mini", "smollm2-135m"])
 def test_shipped_rivals_had_equal_data_steps_and_losses(target):
-    from dspark_mini.storage import DATA
+    def budget(kind):
+        *_, last = stages = training_stages(DATA / "drafters" / target / kind)
+        recipe = last["recipe"] | {"layers": None}
+        return sum(stage["steps"] for stage in stages), last["response_tokens"], recipe
 
-    configs = (DATA / "drafters" / target / kind / "config.json" for kind in ("dspark", "dflash"))
-    dspark, dflash = (json.loads(path.read_text())["dspark_mini"] for path in configs)
-    assert dspark == dflash
+    assert budget("dspark") == budget("dflash") == budget("eagle3")
 
 
 def test_a_full_disk_leaves_no_drafter_behind(tiny, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def test_verdicts(ours, verdict):
 
 
 def test_the_readme_repeats_the_recorded_figures():
-    lengths = recorded("accepted_length").query("domain == 'mean'").accepted_length
+    lengths = recorded("table1").query("domain == 'mean' and temperature == 0.7").accepted_length
     speeds = recorded("speed").query("temperature == 0.7").set_index("decoder").tokens_per_s
     ratios = speeds.dspark / speeds.filter(like="transformers").max(), speeds.dspark / speeds.plain
     for figure in [*map("{:.2f}".format, lengths), *map("{:.1f}x".format, ratios)]:

@@ -39,16 +39,11 @@ def table_1():
     claim = "Table 1: DSpark's accepted length in math / code / chat"
     yield claim, listed(theirs), listed(lengths), YES if all(lengths >= 0.75 * theirs) else NO
 
-    lead, paper_lead = ours["dspark", "mean"] / ours["dflash", "mean"], means.DSpark / means.DFlash
-    figures = f"{paper_lead - 1:+.0%}", f"{lead - 1:+.0%}"
-    yield "Table 1: its lead over DFlash", *figures, by_size(lead - 1, paper_lead - 1)
-
-    equal = recorded("data").query("not finished").pivot(index="responses", columns="drafter")
-    small = equal.accepted_length.dropna().iloc[-1]
-    lead, paper_lead = small.dspark / small.eagle3 - 1, means.DSpark / means.Eagle3 - 1
-    unequal = ours["dspark", "mean"] / ours["eagle3", "mean"] - 1
-    found = f"{lead:+.0%} at an equal, small budget; {unequal:+.0%} as shipped, with more data"
-    yield "Table 1: its lead over Eagle3", f"{paper_lead:+.0%}", found, by_size(lead, paper_lead)
+    for rival in ("DFlash", "Eagle3"):
+        lead = ours["dspark", "mean"] / ours[rival.lower(), "mean"] - 1
+        paper_lead = means.DSpark / means[rival] - 1
+        figures = f"{paper_lead:+.0%}", f"{lead:+.0%}"
+        yield f"Table 1: its lead over {rival}", *figures, by_size(lead, paper_lead)
     yield "Table 1: larger targets, and Gemma4", "DSpark wins on all", "–", NOT_RUN
     yield "Figure 1: one round", "a diagram", "real rounds, in chapter 2", YES
 
@@ -58,7 +53,7 @@ def figure_2():
     rates = table.groupby(["drafter", "position"]).conditional.mean().unstack()
     first = rates[1][["dflash", "eagle3"]]
     claim = "Figure 2: the first guess of DFlash / Eagle3"
-    verdict = PARTLY if first.dflash > first.eagle3 else NO  # our Eagle3 had less data
+    verdict = by_size(first.dflash - first.eagle3, (0.88 - 0.81 + 0.72 - 0.53) / 2)
     yield claim, "0.88 / 0.81 (math), 0.72 / 0.53 (chat)", f"{listed(first)} (mean)", verdict
     change = rates[[2, 3, 4]].mean(axis=1) - rates[1]
     found = f"{listed(change[['dflash', 'eagle3']], '{:+.2f}')}, from position 1 to 2–4"

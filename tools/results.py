@@ -32,10 +32,10 @@ def verdicts():
 
 
 def accepted_length():
-    table = recorded("accepted_length").replace({"drafter": NAMES})
+    table = recorded("table1").replace({"drafter": NAMES}).sort_values("temperature", kind="stable")
     table["cell"] = spans(table, "{0.accepted_length:.2f} ({0.low:.2f}–{0.high:.2f})")
-    wide = table.pivot(index="drafter", columns="domain", values="cell")
-    wide = wide.loc[table.drafter.unique(), table.domain.unique()]
+    wide = table.groupby(["temperature", "drafter"], sort=False).cell.agg(list).apply(pd.Series)
+    wide.columns = table.domain.unique()
     wide["responses that loop"] = spans(table[table.domain == "mean"], "{0.looping:.1%}")
     return markdown(wide.reset_index(), table)
 
@@ -59,8 +59,8 @@ def speed():
     return _race(recorded("speed").query("temperature < 1"), "temperature")
 
 
-def speed_bfloat16():
-    return _race(recorded("speed_bfloat16"))
+def speed_float32():
+    return _race(recorded("speed_float32"))
 
 
 def batched():

@@ -23,12 +23,12 @@ class Experiment(NamedTuple):
 
 
 EXPERIMENTS = {
-    "acceptance": Experiment("drafters", ("table1", "positions"), 15),
+    "acceptance": Experiment("drafters", ("table1", "positions"), 60),
     "confidence": Experiment("drafters", ("calibration", "thresholds"), 30),
     "ablations": Experiment("ablations", ("ablations",), 15),
     "blocks": Experiment("ablations", ("blocks",), 12),
     "data": Experiment("ablations", ("data",), 25),
-    "speed": Experiment("timing", ("speed", "rounds"), 3),
+    "speed": Experiment("timing", ("speed", "rounds"), 5),
     "head-time": Experiment("timing", ("head_time",), 4),
     "long": Experiment("timing", ("long",), 1),
     "load": Experiment("serving", ("load",), 50, 80),

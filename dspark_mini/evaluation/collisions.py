@@ -9,7 +9,7 @@ from torch import Tensor
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.dspark import BlockDrafter
 from dspark_mini.drafters.heads import teacher_forced_bias
-from dspark_mini.model.target import Target
+from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
 
 
@@ -58,10 +58,16 @@ def sample_prefixes(completions: Sequence[Completion], stride: int) -> list[list
 
 
 @torch.inference_mode()
-def second_slot_probs(drafter: BlockDrafter, fork: Fork, sampler: Sampler) -> Tensor:
-    """``[W, V]`` the drafter's q for its second slot, had its first slot taken each branch."""
+def second_slot_probs(
+    drafter: BlockDrafter, fork: Fork, sampler: Sampler, context: TargetOutput | None = None
+) -> Tensor:
+    """``[W, V]`` the drafter's q for its second slot, had its first slot taken each branch.
+
+    ``context`` is the target's pass over all but the fork's last token, if it is already made.
+    """
+    context = context or drafter.target.read(fork.tokens[:-1], None, drafter.feature_layers)
     model, cache = drafter.model, drafter.new_cache(len(fork.tokens) + drafter.block_size, rows=1)
-    drafter.observe(cache, drafter.target.read(fork.tokens[:-1], None, drafter.feature_layers))
+    drafter.observe(cache, context)
     proposal = drafter.propose(cache, {0: fork.tokens})
     hidden, logits = (part[:, :2].float().expand(len(fork.first), -1, -1) for part in proposal)
     if model.markov_head is not None:
