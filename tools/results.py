@@ -60,7 +60,7 @@ def speed():
 
 
 def speed_float32():
-    return _race(recorded("speed_float32"))
+    return _race(recorded("speed_float32").query("temperature < 1"), "temperature")
 
 
 def batched():
