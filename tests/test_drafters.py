@@ -158,7 +158,7 @@ def test_shipped_rivals_had_equal_data_steps_and_losses(target):
     def budget(kind):
         *_, last = stages = training_stages(DATA / "drafters" / target / kind)
         recipe = last["recipe"] | {"layers": None}
-        return sum(stage["steps"] for stage in stages), last["response_tokens"], recipe
+        return sum(stage["steps"] for stage in stages), last["responses"], recipe
 
     assert budget("dspark") == budget("dflash") == budget("eagle3")
 
