@@ -31,6 +31,7 @@ def test_generate_streams_what_the_library_returns(mini):
     result = run(*command)
     assert result.stdout == expected.text + "\n"
     assert "accepted length" in result.stderr and "tokens/s" in result.stderr
+    command += ["--scheduler", "fixed"]  # the default may find that drafting does not pay here
     assert "\x1b[32m" in run(*command, color=True, env={"NO_COLOR": None}).stdout
     plain = json.loads(run(*command, "--drafter", "none", "--json").stdout)
     assert plain["token_ids"] == expected.token_ids
