@@ -79,12 +79,29 @@ def prompts(path: NewPath, target_name: options.TargetName = "smollm2-135m") -> 
 
 
 @remake.command()
-def corpus(path: NewPath, target_name: options.TargetName = "smollm2-135m") -> None:
+def tasks(
+    path: NewPath,
+    count: Annotated[int | None, Option(min=1, help="[default: as many as there are]")] = None,
+    target_name: options.TargetName = "smollm2-135m",
+) -> None:
+    """Make prompts that bring material to work on, out of the target's own responses."""
+    from dspark_mini import load_target
+    from dspark_mini.training.remake import remake_tasks
+
+    typer.echo(f"{remake_tasks(load_target(target_name), path, count)} prompts")
+
+
+@remake.command()
+def corpus(
+    path: NewPath,
+    afresh: Annotated[bool, Option("--afresh", help="Keep no shipped response.")] = False,
+    target_name: options.TargetName = "smollm2-135m",
+) -> None:
     """Have a target answer every shipped prompt."""
     from dspark_mini import load_target
     from dspark_mini.training.remake import remake_corpus
 
-    typer.echo(f"{remake_corpus(load_target(target_name), path)} response tokens")
+    typer.echo(f"{remake_corpus(load_target(target_name), path, afresh)} response tokens")
 
 
 @remake.command()

@@ -9,6 +9,7 @@ from dspark_mini.storage import DATA, digest, home, require_unused
 from dspark_mini.training.pretrain import conversation, pretrain_mini
 from dspark_mini.training.prompt_writer import write_prompts
 from dspark_mini.training.responses import gather_responses, shipped_responses, write_responses
+from dspark_mini.training.task_writer import write_tasks
 
 PROMPT_BATCHES = 144
 MINI_STEPS = 2400
@@ -31,10 +32,23 @@ def remake_prompts(target: Target, path: Path, batches: int = PROMPT_BATCHES) ->
     return len(prompts)
 
 
-def remake_corpus(target: Target, path: Path) -> int:
-    """Have ``target`` answer every shipped prompt, and return the number of response tokens."""
+def remake_tasks(target: Target, path: Path, count: int | None = None) -> int:
+    """Make up to ``count`` prompts from the responses to the written ones, and return how many."""
     require_unused(path)
-    responses = gather_responses(target, shipped_prompts(), progress=True, afresh=True)
+    responses = gather_responses(target, read_prompts(DATA / "prompts.jsonl"), progress=True)
+    exchanges = ((r.prompt, target.tokenizer.decode(r.token_ids)) for r in responses)
+    tasks = list(dict.fromkeys(write_tasks(exchanges)))[:count]
+    write_prompt_file(path, tasks)
+    return len(tasks)
+
+
+def remake_corpus(target: Target, path: Path, afresh: bool = False) -> int:
+    """Save a response to every shipped prompt, and return the number of response tokens.
+
+    Those that the shipped corpus already has are kept, unless ``afresh``.
+    """
+    require_unused(path)
+    responses = gather_responses(target, shipped_prompts(), progress=True, afresh=afresh)
     write_responses(path, target, responses)
     return sum(len(response.token_ids) for response in responses)
 
