@@ -1,15 +1,21 @@
-"""Sliders: precomputed ones for the static page, and live ones for a running kernel."""
+"""What a reader drags or opens: precomputed sliders, live widgets and folded solutions."""
 
 import base64
+import inspect
 import io
 from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from typing import Any
 
+from IPython import get_ipython
+from IPython.core.formatters import DisplayFormatter
 from IPython.display import HTML, display
+from IPython.utils.capture import capture_output
 from matplotlib.figure import Figure
 
 from dspark_mini.viz.style import as_text, card
+
+SOLUTION = "# @title Solution"  #: The first line of a code cell whose output is folded.
 
 _SHOW_FRAME = (
     "this.closest('.stepper').querySelectorAll('.frame').forEach("
@@ -49,14 +55,71 @@ def sweep(draw: Callable[[Any], Figure], values: Iterable[Any], title: str, star
 
 
 def explore(draw: Callable[..., Any], **controls: Any) -> None:
-    """Live ipywidgets controls for ``draw``, which runs when the button is pressed."""
-    from ipywidgets import interactive
+    """Live controls for ``draw``, which runs at once, and again whenever a control changes.
 
-    def redraw(**values: Any) -> None:
-        result = draw(**values)
-        display(card(image(result, "Your settings")) if isinstance(result, Figure) else result)
+    Args:
+        draw: Returns a figure, or anything else that a cell can show. Each control starts at its
+            parameter's default, if there is one.
+        controls: For a parameter of ``draw``, a range ``(low, high, step)``, a list of choices, a
+            string or a widget, as in ``ipywidgets.interact``.
+    """
+    import ipywidgets
 
-    panel = interactive(redraw, {"manual": True, "manual_name": "Run"}, **controls)
-    # A widget would swallow an error, so try the starting values here, where it is raised.
-    draw(**{name: control.value for name, control in zip(controls, panel.children, strict=False)})
-    display(panel)
+    parameters, inputs = inspect.signature(draw).parameters, {}
+    for name, control in controls.items():
+        default = parameters[name].default if name in parameters else inspect.Parameter.empty
+        inputs[name] = widget = ipywidgets.interactive.widget_from_abbrev(control, default)
+        widget.description, widget.style.description_width = widget.description or name, "initial"
+        widget.continuous_update = False  # wait for the slider's release, or for Enter
+
+    def drawing() -> str:
+        result = draw(**{name: widget.value for name, widget in inputs.items()})
+        if isinstance(result, Figure):
+            result = card(image(result, "Your settings"))
+        return _as_html(DisplayFormatter().format(result)[0])
+
+    def redraw(_: object) -> None:
+        picture.value = f'<div style="opacity:0.4">{picture.value}</div>'
+        try:
+            picture.value = drawing()
+        except Exception as error:  # nothing else would show it: no cell is running
+            picture.value = card(as_text(f"{type(error).__name__}: {error}")).data
+
+    picture = ipywidgets.HTML(drawing())
+    for widget in inputs.values():
+        widget.observe(redraw, "value")
+    display(ipywidgets.VBox([*inputs.values(), picture]))
+
+
+def fold_solutions() -> None:
+    """From now on, fold the output of each cell whose first line is :data:`SOLUTION`.
+
+    Metadata cannot do this, as JupyterLab unfolds a cell's output whenever it runs the cell.
+    """
+    shell = get_ipython()
+    if shell and _mark_solution not in shell.input_transformers_cleanup:
+        shell.register_magic_function(_run_folded, "cell", "folded")
+        shell.input_transformers_cleanup.append(_mark_solution)
+
+
+def _mark_solution(lines: list[str]) -> list[str]:
+    return ["%%folded\n", *lines[1:]] if lines[:1] == [SOLUTION + "\n"] else lines
+
+
+def _run_folded(_: str, code: str) -> None:
+    with capture_output(stderr=False) as captured:
+        result = get_ipython().run_cell(code, silent=code.rstrip().endswith(";"))
+    printed = [{"text/plain": captured.stdout}] if captured.stdout else []
+    if body := "".join(map(_as_html, printed + [output.data for output in captured.outputs])):
+        display(HTML(f"<details><summary>The solution's output</summary>{body}</details>"))
+    result.raise_error()
+
+
+def _as_html(formats: Mapping[str, Any]) -> str:
+    """One output, given by MIME type, as HTML."""
+    if "text/html" in formats:
+        return formats["text/html"]
+    if png := formats.get("image/png"):
+        png = base64.b64encode(png).decode() if isinstance(png, bytes) else png
+        return f'<img src="data:image/png;base64,{png}" alt="A figure">'
+    return f"<pre>{as_text(formats.get('text/plain', ''))}</pre>"
