@@ -1,19 +1,21 @@
 """The target: the frozen model whose output speculative decoding must reproduce."""
 
-import hashlib
-import operator
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
+from dspark_mini.model.identity import fingerprint, identity
 from dspark_mini.model.layout import Layout
 from dspark_mini.model.linear import pack_linears
 from dspark_mini.model.tokenizer import Tokenizer
 from dspark_mini.model.transformer import Transformer, check_feature_layers
+from dspark_mini.prompts import Content, Prompt
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Target:
         stop_token_ids: The tokens that end a response.
         embedding: ``[V, D]`` the input embedding, which drafters borrow.
         head: ``[V, D]`` the output matrix, which drafters borrow.
-        fingerprint: A hash of some of its weights, by which a drafter knows its target.
+        identity: A hash of all its weights and of every setting that changes its logits. Its name,
+            device and precision make no difference. Caches and drafters are matched by it.
+        fingerprint: A hash of a few of its weights, for the files that record no ``identity``.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class Target:
     ) -> None:
         self.name, self.config, self.dtype, self.device = name, network.config, dtype, device
         self.tokenizer, self.stop_token_ids = tokenizer, tuple(stop_token_ids)
-        self.fingerprint = _fingerprint(network)
+        self.identity, self.fingerprint = identity(network), fingerprint(network)
         self.num_parameters = sum(weight.numel() for weight in network.parameters())
         self.network = network.requires_grad_(False).to(device, dtype)
         self.embedding = network.embed_tokens.weight.detach()
@@ -104,30 +108,49 @@ class Target:
         """Next-token logits ``[..., V]`` from final states ``[..., D]``."""
         return self.network.lm_head(hidden)
 
-    def encode(self, prompt: str | Sequence[int]) -> list[int]:
-        """A prompt as checked token ids. Text gets the chat template; ids are used as given."""
-        if isinstance(prompt, str):
-            token_ids = self.tokenizer.encode_chat(prompt) if prompt.strip() else []
-        else:
-            token_ids = self.check_token_ids(prompt, "A prompt that is not text")
+    def encode(self, prompt: Prompt | Content | Sequence[int]) -> list[int]:
+        """A prompt as checked token ids.
+
+        Text and conversations get the chat template. Token ids are used as given.
+        """
+        match prompt:
+            case Prompt():
+                return self.encode(prompt.content)
+            case str():
+                token_ids = self.tokenizer.encode_chat(prompt) if prompt.strip() else []
+            case [Mapping(), *_]:
+                token_ids = self.tokenizer.encode_chat(cast(Content, prompt))
+            case set() | frozenset():
+                raise DSparkError("A prompt cannot be a set, which has no order.")
+            case _:
+                token_ids = self.check_token_ids(prompt, "A prompt that is not text or messages")
+        return self._checked_prompt(token_ids)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Text to be continued as checked token ids: no template, but any BOS token."""
+        if not isinstance(text, str):
+            raise DSparkError(f"A raw prompt must be text, not {type(text).__name__}.")
+        return self._checked_prompt(self.tokenizer.encode_raw(text) if text else [])
+
+    def _checked_prompt(self, token_ids: list[int]) -> list[int]:
         if not token_ids:
             raise DSparkError("The prompt is empty.")
+        if max(token_ids) >= self.config.vocab_size:
+            raise DSparkError(
+                f"The tokenizer gave token {max(token_ids)}, which {self.name} lacks."
+            )
         return token_ids
 
-    def check_token_ids(self, token_ids: Sequence[int], what: str) -> list[int]:
+    def check_token_ids(self, token_ids: Any, what: str) -> list[int]:
         """``token_ids`` as a list of integers within the vocabulary."""
         last = self.config.vocab_size - 1
-        try:
-            checked = [operator.index(token) for token in token_ids]
-        except TypeError:
-            checked = [-1]
-        if any(not 0 <= token <= last for token in checked):
-            raise DSparkError(f"{what} must be a list of token ids from 0 to {last}.")
-        return checked
-
-
-def _fingerprint(network: Transformer) -> str:
-    """Hash a corner of every tensor, as bfloat16, so that the precision does not matter."""
-    corners = [weight.flatten()[:64].bfloat16() for weight in network.state_dict().values()]
-    bits = torch.cat(corners).cpu().view(torch.uint8)
-    return hashlib.sha256(bits.numpy().tobytes()).hexdigest()[:16]
+        rule = f"{what} must be a list of token ids from 0 to {last}"
+        if hasattr(token_ids, "tolist"):  # an array or a tensor
+            token_ids = token_ids.tolist()
+        if not isinstance(token_ids, list | tuple | range | set | frozenset):
+            raise DSparkError(f"{rule}, not {type(token_ids).__name__}.")
+        for token in token_ids:
+            value = token.tolist() if hasattr(token, "tolist") else token
+            if type(value) is not int or not 0 <= value <= last:
+                raise DSparkError(f"{rule}, but it holds {reprlib.repr(value)}.")
+        return [int(token) for token in token_ids]
