@@ -1,13 +1,14 @@
-"""What a chapter's setup cell opens: a target, held-out prompts and the running scoreboard."""
+"""What a chapter's setup cell opens: a target, held-out prompts, the checks and the scoreboard."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from IPython.display import HTML
 
 from dspark_mini.completion import Completion
+from dspark_mini.coursework.compare import fault, show
+from dspark_mini.coursework.workbook import Workbook
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.speed import our_decoders, race
@@ -16,10 +17,11 @@ from dspark_mini.model.loading import load_target
 from dspark_mini.prepare import MINUTES, prepare
 from dspark_mini.prompts import Prompt, Split, shipped_prompts
 from dspark_mini.training.responses import Response, gather_responses
+from dspark_mini.viz.interactive import fold_solutions
 from dspark_mini.viz.plots import show_table
 
 
-class Lab:
+class Lab(Workbook):
     """Loads a target, as :func:`~dspark_mini.load_target` does, and says which.
 
     Attributes:
@@ -28,6 +30,8 @@ class Lab:
     """
 
     def __init__(self, target: str | None = None) -> None:
+        super().__init__()
+        fold_solutions()
         self.target = load_target(target)
         name, hardware = Path(self.target.name).name, describe_hardware(self.target.device)
         self.measured = f"Measured on {name} in {dtype_name(self.target.dtype)} ({hardware})."
@@ -43,7 +47,7 @@ class Lab:
 
     def plain_completions(self, per_domain: int = 3) -> list[Completion]:
         """The target's own 64-token responses to :meth:`prompts`, the same in every chapter."""
-        return Engine(self.target).generate([p.text for p in self.prompts(per_domain)], 64)
+        return Engine(self.target).generate([p.text for p in self.prompts(per_domain)], 64, seed=0)
 
     def responses(self, split: Split, count: int) -> list[Response]:
         """Training responses to ``count`` prompts of a split, spread evenly over it."""
@@ -58,18 +62,16 @@ class Lab:
         table["tokens/s (95% interval)"] = [speed(row) for row in table.itertuples()]
         table = table[["decoder", "accepted_length", "tokens/s (95% interval)", "speedup"]]
         note = "Nine test prompts, one at a time, up to 96 tokens at temperature 0.7."
-        return show_table(table, f"{self.measured} {note}")
+        return show_table(table, f"{self.measured} {note} {self.whose_code()}".strip())
 
 
 def check(answer: Any, expected: Any) -> bool:
-    """Say whether an exercise's answer is right, without stopping the notebook."""
+    """Say whether a value is the expected one, be it a number, a list, an array or a tensor."""
     if answer is None:
         print("Not attempted yet.")
         return False
-    try:
-        torch.testing.assert_close(answer, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
-    except (AssertionError, TypeError):
-        print(f"Not yet: expected {expected}, got {answer}.")
+    if found := fault(answer, expected):
+        print(f"Not yet: expected {show(expected)}, got {show(answer)}. {found[0]}")
         return False
     print("Correct.")
     return True

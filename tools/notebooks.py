@@ -1,8 +1,9 @@
 """Keep the chapters tidy and in step with the library: ``make sync``.
 
 A code cell that opens with ``# source: dspark_mini.module.name`` is a definition cell. This script
-fills it with that object's source, and writes the setup cell. After an execution it records the
-running time, and then removes the timestamps and progress bars.
+fills it with that object's source, and one that opens with ``# exercise: name`` with its stub. It
+puts a check after each task, and writes the setup cell. After an execution it records the running
+time, and then removes the timestamps and progress bars.
 """
 
 import inspect
@@ -11,8 +12,10 @@ import re
 
 import nbformat
 
+from dspark_mini.coursework import TASKS
+from dspark_mini.viz.interactive import SOLUTION
 from tools import ROOT, chapter_times
-from tools.setup_cell import put_setup_cell, setup_source
+from tools.setup_cell import put_setup_cell, setup_source, tagged
 
 CHAPTERS = sorted(ROOT.glob("book/*.ipynb"))
 
@@ -28,6 +31,31 @@ def definition(name):
     return f"# source: {name}\n{inspect.getsource(pkgutil.resolve_name(name)).rstrip()}"
 
 
+def task_of(cell):
+    """The assignment or exercise that a cell holds, or ``None`` for other cells."""
+    if cell.cell_type == "code" and (marker := re.match(r"# exercise: (\w+)", cell.source)):
+        return TASKS[marker[1]]
+    return next((t for t in TASKS.values() if t.origin and t.origin == origin(cell)), None)
+
+
+def put_tasks(notebook):
+    """Tag each task's cell, fill in the exercises, and follow each task with its check."""
+    checks = {cell.metadata.get("task"): cell for cell in notebook.cells if tagged(cell, "check")}
+    cells = []
+    for cell in notebook.cells:
+        if not tagged(cell, "check"):
+            cells.append(cell)
+        if task := task_of(cell):
+            cell.metadata.update(task=task.name, tags=["assignment" if task.origin else "exercise"])
+            if not task.origin:
+                cell.source = f"# exercise: {task.name}\n{task.stub}"
+            check = checks.get(task.name) or nbformat.v4.new_code_cell(id=f"check-{task.name}")
+            check.metadata.update(task=task.name, tags=["check"])
+            check.source = task.check
+            cells.append(check)
+    notebook.cells = cells
+
+
 def is_progress_bar(output):
     """Whether an output only reports progress. Warnings stay, for tests to find."""
     return output.get("name") == "stderr" and re.search(r"^\s*$|%\||^Timing this", output.text)
@@ -41,14 +69,18 @@ def sync(path, root=ROOT):
         chapter_times.record(path.stem, run, root)
         chapter_times.put_running_time(notebook, run)
     put_setup_cell(notebook, setup_source(root))
+    put_tasks(notebook)
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
         if name := origin(cell):
             cell.source = definition(name)
         if cell.cell_type == "code":
+            if tagged(cell, "solution"):  # folded in Colab and in JupyterLab
+                cell.metadata.update(cellView="form", jupyter={"source_hidden": True})
+                cell.source = f"{SOLUTION}\n{cell.source.removeprefix(SOLUTION).lstrip()}"
             cell.outputs = [output for output in cell.outputs if not is_progress_bar(output)]
-            if "live" in cell.metadata.get("tags", []):  # a widget is blank without a kernel
+            if tagged(cell, "live"):  # a widget is blank without a kernel
                 cell.outputs = []
     nbformat.write(notebook, path)
 
