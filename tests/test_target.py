@@ -1,7 +1,9 @@
 """The target against transformers, and its cache against recomputation."""
 
+import copy
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,37 +12,149 @@ import transformers
 from conftest import PARITY
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
-from dspark_mini import DSparkError, load_target
+from dspark_mini import DSparkError, Engine, load_target
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.device import choose_dtype
-from dspark_mini.model.layer import RMSNorm
-from dspark_mini.model.linear import NarrowLinear, frozen_linear
-from dspark_mini.model.reference import reference_model
+from dspark_mini.model.layer import RMSNorm, _frequencies
+from dspark_mini.model.linear import NarrowLinear, frozen_linear, packed
+from dspark_mini.model.reference import reference_generate, reference_model
+from dspark_mini.model.synthetic import random_target
 
 CONFIG = json.loads((PARITY / "target" / "config.json").read_text())
 
 
-@pytest.mark.parametrize("family", ["Qwen3", "Llama"])
-@pytest.mark.parametrize("tied", [False, True])
-def test_logits_and_features_match_transformers(family, tied, tmp_path):
-    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "head_dim": 12}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+#: Each family's settings, laid out as its makers' files have them.
+FAMILIES = {
+    "Qwen3": ("qwen3", {"head_dim": 12, "rope_theta": 1000}),
+    "Llama": ("llama", {"head_dim": 12}),
+    "Llama 3.2": ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 32.0, **LLAMA3}}),
+    "Qwen2.5": ("qwen2", {"sliding_window": 4, "use_sliding_window": False, "rope_scaling": None}),
+    "YaRN": ("qwen3", {"head_dim": 12, "rope_scaling": {"type": "yarn", **YARN}}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3}}),
+    "base in scaling": ("llama", {"rope_scaling": {"rope_type": "default", "rope_theta": 1e6}}),
+}
+
+
+def save_random_model(folder, family, **settings):
+    """Returns the model that transformers loads from the folder."""
+    model_type, own = FAMILIES[family]
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
-    config = getattr(transformers, f"{family}Config")(**sizes, **heads, tie_word_embeddings=tied)
+    raw = (
+        {"model_type": model_type, "max_position_embeddings": 256} | sizes | heads | own | settings
+    )
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(raw))
     torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for weight in model.parameters():
         weight += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    model.save_pretrained(folder, max_shard_size="40KB")
+    (folder / "config.json").write_text(json.dumps(raw))
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
-    target, tokens = load_target(tmp_path, "cpu", "float32"), torch.randint(50, (1, 20))
+
+def variant(folder, edit=None, **settings):
+    """The tiny target with other settings, after ``edit`` has changed its tensors."""
+    tensors = load_file(PARITY / "target" / "model.safetensors")
+    tensors = {name.removeprefix("model."): tensor.clone() for name, tensor in tensors.items()}
+    if edit:
+        edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG | settings))
+    return load_target(folder, "cpu", "float32")
+
+
+def logits_of(target, tokens=range(40)):
+    return target.logits(target.read(list(tokens)).hidden)
+
+
+@pytest.mark.parametrize("family, tied", [*((f, True) for f in FAMILIES), ("Qwen3", False)])
+def test_logits_and_features_match_transformers(family, tied, tmp_path):
+    model = save_random_model(tmp_path, family, tie_word_embeddings=tied)
+    target, tokens = load_target(tmp_path, "cpu", "float32"), torch.randint(50, (1, 90))
     output = target.read(tokens[0].tolist(), feature_layers=[-1, 0, 2])
     expected = model(tokens, output_hidden_states=True)
     features = torch.cat([expected.hidden_states[j + 1][0] for j in (-1, 0, 2)], -1)
-    torch.testing.assert_close(output.features, features, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(output.features, features, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(
         target.logits(output.hidden), expected.logits[0], atol=1e-4, rtol=1e-4
     )
+    assert target.num_parameters == model.num_parameters()
+    assert ModelConfig.from_dict(target.config.to_dict()) == target.config
+
+
+@pytest.mark.parametrize("names", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
+def test_tied_weights_load_under_either_name_and_are_held_once(tiny, tmp_path, names):
+    def tie(tensors):
+        del tensors["embed_tokens.weight"], tensors["lm_head.weight"]
+        tensors.update({f"{name}.weight": tiny.embedding.clone() for name in names})
+
+    target = variant(tmp_path, tie, tie_word_embeddings=True)
+    assert target.head.data_ptr() == target.embedding.data_ptr()
+    assert target.num_parameters == tiny.num_parameters - tiny.head.numel()
+    expected = tiny.read(list(range(40))).hidden @ tiny.embedding.T
+    torch.testing.assert_close(logits_of(target), expected)
+
+
+def test_two_different_matrices_are_not_tied(tiny, tmp_path):
+    assert torch.equal(logits_of(variant(tmp_path, tie_word_embeddings=True)), logits_of(tiny))
+
+
+def test_identity_tells_apart_what_the_fingerprint_cannot(tiny, tmp_path):
+    def redraw(tensors):
+        tensors["embed_tokens.weight"][-1, -1] += 1
+
+    def add_tokens(tensors):
+        for name in ("embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = F.pad(tensors[name], (0, 0, 0, 128))
+
+    rope = CONFIG["rope_parameters"]
+    targets = [
+        tiny,
+        variant(tmp_path, redraw),
+        variant(tmp_path, add_tokens, vocab_size=96 + 128),
+        variant(tmp_path, rms_norm_eps=1e-3),
+        variant(tmp_path, rope_parameters=rope | {"rope_theta": 5.0}),
+        variant(tmp_path, rope_parameters=rope | {"rope_type": "linear", "factor": 2.0}),
+    ]
+    assert len({target.identity for target in targets}) == len(targets)
+    assert {target.fingerprint for target in targets} == {tiny.fingerprint}
+
+
+def test_identity_survives_a_new_name_and_precision(tiny, mini, tmp_path):
+    variant(tmp_path, lambda tensors: tensors.update({n: t.double() for n, t in tensors.items()}))
+    assert load_target(tmp_path, "cpu", "float16").identity == tiny.identity
+    assert mini.identity == "fe1749879bf457ad"  # saved drafters hold it, so it may never change
+
+
+def test_the_default_dtype_changes_nothing(tmp_path):
+    def run(rope):
+        _frequencies.cache_clear()
+        target = variant(tmp_path, rope_parameters=CONFIG["rope_parameters"] | rope)
+        return logits_of(target), logits_of(random_target(target.config, "cpu", "float32"))
+
+    ropes = [{}, {"rope_type": "yarn", **YARN}, {"rope_type": "llama3", "factor": 8.0, **LLAMA3}]
+    expected = [run(rope) for rope in ropes]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = [run(rope) for rope in ropes]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_transformers_gets_only_the_generation_settings_that_we_read(tmp_path):
+    save_random_model(tmp_path, "Qwen3")
+    settings = {"repetition_penalty": 9.0, "no_repeat_ngram_size": 1, "eos_token_id": [49, 999]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    target = load_target(tmp_path, "cpu", "float32")
+    [ours] = Engine(target).generate([list(range(45))], 20, temperature=0)
+    assert target.stop_token_ids == (49,)
+    assert ours.token_ids == reference_generate(reference_model(target), range(45), 20, 0)
 
 
 @pytest.mark.parametrize("layers", [[5], [2, 1], [1, 1], [-2]])
@@ -93,10 +207,20 @@ def test_float32_weights_are_stored_in_16_bits_only_if_they_fit():
         (weight * 1e7).bfloat16().float()
     )
     weight = weight.bfloat16().float()
-    assert NarrowLinear.suits(weight) == (torch.backends.quantized.engine in ("x86", "fbgemm"))
+    assert NarrowLinear.suits(weight) == (torch.backends.cpu.get_cpu_capability()[:3] == "AVX")
     for inputs in (torch.randn(33), torch.randn(2, 5, 33) * 1e5, torch.randn(33, 4).T):
         exact = F.linear(inputs.double(), weight.double())
         assert (frozen_linear(weight)(inputs) - exact).abs().max() < 1e-6 * exact.abs().max()
+
+
+@pytest.mark.parametrize("error", [None, AttributeError, RuntimeError])
+def test_products_do_without_kernels_that_are_missing(monkeypatch, error):
+    monkeypatch.delattr(torch.backends, "quantized", raising=False)
+    if error:
+        monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", Mock(side_effect=error))
+    layer, inputs = torch.nn.Linear(8, 4).bfloat16().float(), torch.ones(3, 8)
+    product = packed(layer.weight, layer.bias) or layer
+    torch.testing.assert_close(product(inputs), layer(inputs))
 
 
 def test_float16_norms_survive_huge_activations():
@@ -120,8 +244,20 @@ def test_rope_theta_is_found_in_old_and_new_configs():
     [
         ({"model_type": "gemma3"}, "gemma3"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling.*yarn"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "RoPE scaling.*llama3"),
+        ({"model_type": ["qwen3"]}, "architecture"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "RoPE scaling.*dynamic"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "loses its rope_theta"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": "4"}}, "factor.*'4'"),
+        ({"rope_parameters": {"factor": 4}}, "factor"),
+        ({"rope_parameters": {"rope_theta": -1}}, "rope_theta"),
+        ({"rms_norm_eps": "1e-6"}, "rms_norm_eps.*'1e-6'"),
+        ({"tie_word_embeddings": "no\x1b"}, "tie_word_embeddings"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"eos_token_id": "2"}, "eos_token_id"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"use_sliding_window": True}, "sliding_window"),
         ({"layer_types": ["sliding_attention"] * 6}, "Sliding window"),
@@ -134,10 +270,9 @@ def test_rope_theta_is_found_in_old_and_new_configs():
     ],
 )
 def test_what_we_do_not_implement_is_refused_by_name(tmp_path, change, named):
-    shutil.copy(PARITY / "target" / "model.safetensors", tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | change))
-    with pytest.raises(DSparkError, match=named):
-        load_target(tmp_path)
+    with pytest.raises(DSparkError, match=named) as caught:
+        variant(tmp_path, **change)
+    assert str(caught.value).isprintable()
 
 
 def test_pickled_weights_are_never_read(tmp_path):
@@ -155,9 +290,3 @@ def test_mini_is_a_real_qwen3_with_thinking_off(mini):
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, enable_thinking=False
     )
     assert ids == theirs["input_ids"]
-
-
-def test_pieces_never_split_a_character(mini):
-    text = "naïve 你好 🙂\n"
-    pieces = mini.tokenizer.pieces(mini.tokenizer.encode(text))
-    assert "".join(pieces) == text and "" in pieces

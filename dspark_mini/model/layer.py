@@ -1,6 +1,7 @@
-"""One Qwen3 or Llama decoder layer. The target and the drafters are both stacks of it."""
+"""One Qwen or Llama decoder layer. The target and the drafters are both stacks of it."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,23 @@ Rotation = tuple[Tensor, Tensor]
 
 def rotation_at(positions: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotation:
     """The RoPE rotation for ``positions [...]``, computed once and shared by all layers."""
-    pairs = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-    angles = positions[..., None, None] * (1 / config.rope_theta**pairs)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    frequencies, scale = _frequencies(config, positions.device)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = (scale * angles.cos()).to(dtype), (scale * angles.sin()).to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+@cache
+def _frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
+    """Each pair's angle per position, in float32, and the factor by which YaRN lengthens it."""
+    if not config.rope_scaling:
+        pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=device)
+        return 1 / config.rope_theta ** (pairs / config.head_dim), 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    scaled = ROPE_INIT_FUNCTIONS[dict(config.rope_scaling)["rope_type"]]
+    frequencies, scale = scaled(config.to_transformers())
+    return frequencies.to(device), scale
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
@@ -52,7 +66,8 @@ class DecoderLayer(nn.Module):
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_dim, self.qk_norm = head_dim, config.model_type == "qwen3"
         self.input_layernorm = RMSNorm(width, eps)
-        self.qkv_proj = nn.Linear(width, (self.heads + 2 * self.kv_heads) * head_dim, bias=False)
+        qkv_width = (self.heads + 2 * self.kv_heads) * head_dim
+        self.qkv_proj = nn.Linear(width, qkv_width, bias=config.model_type == "qwen2")
         if self.qk_norm:
             self.q_norm, self.k_norm = RMSNorm(head_dim, eps), RMSNorm(head_dim, eps)
         self.o_proj = nn.Linear(self.heads * head_dim, width, bias=False)

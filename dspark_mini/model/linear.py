@@ -14,16 +14,17 @@ from torch import Tensor, nn
 
 
 class PackedLinear(nn.Module):
-    """A frozen, bias-free ``nn.Linear``, on oneDNN's kernels."""
+    """A frozen ``nn.Linear``, on oneDNN's kernels."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), None)
         self.product = torch.ops.mkldnn._linear_pointwise.default
+        self.bias = None if bias is None else bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map ``[..., in]`` to ``[..., out]``."""
-        return self.product(inputs, self.packed, None, "none", [], "")
+        return self.product(inputs, self.packed, self.bias, "none", [], "")
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
@@ -43,9 +44,9 @@ class NarrowLinear(nn.Module):
     Most checkpoints have only 16 bits to begin with, so this halves the bytes that a pass reads.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), None)
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), bias)
         self.product = torch.ops.quantized.linear_dynamic_fp16
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -59,19 +60,19 @@ class NarrowLinear(nn.Module):
         """Whether the kernels exist, and float16 holds ``weight`` to a millionth of its largest."""
         if not weight.is_cpu or weight.dtype != torch.float32:
             return False
-        if torch.backends.quantized.engine not in ("x86", "fbgemm"):
-            return False
-        if not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
+        try:  # only a trial tells: PyTorch has named x86's engine on ARM, and may drop the kernels
+            NarrowLinear(weight.new_ones(1, 1))(weight.new_ones(1))
+        except (AttributeError, RuntimeError):
             return False
         parts = weight.detach().split(256)
         largest = max(part.abs().max() for part in parts)
         return all((part.half() - part).abs().max() <= 1e-6 * largest for part in parts)
 
 
-def packed(weight: Tensor) -> nn.Module | None:
+def packed(weight: Tensor, bias: Tensor | None = None) -> nn.Module | None:
     """The fastest packed product with ``weight [out, in]``, if any suits it."""
     kinds: list[type[NarrowLinear | PackedLinear]] = [NarrowLinear, PackedLinear]
-    return next((kind(weight) for kind in kinds if kind.suits(weight)), None)
+    return next((kind(weight, bias) for kind in kinds if kind.suits(weight)), None)
 
 
 def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
@@ -80,9 +81,9 @@ def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def pack_linears(module: nn.Module) -> None:
-    """Swap each bias-free ``nn.Linear`` inside ``module`` for a packed one, if possible."""
+    """Swap each ``nn.Linear`` inside ``module`` for a packed one, if possible."""
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear) and child.bias is None:
-            setattr(module, name, packed(child.weight) or child)
+        if type(child) is nn.Linear:  # a subclass may have a forward of its own
+            setattr(module, name, packed(child.weight, child.bias) or child)
         else:
             pack_linears(child)

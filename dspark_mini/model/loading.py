@@ -2,13 +2,15 @@
 
 import os
 import posixpath
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError
-from dspark_mini.model.config import ModelConfig
+from dspark_mini.model.config import ARCHITECTURES, ModelConfig
 from dspark_mini.model.device import choose_device, choose_dtype
 from dspark_mini.model.target import Target
 from dspark_mini.model.tokenizer import Tokenizer
@@ -32,7 +34,7 @@ def load_target(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
 ) -> Target:
-    """Load a model with Qwen3 or Llama layers.
+    """Load a model with Qwen3, Qwen2 or Llama layers.
 
     Args:
         name: ``"smollm2-135m"``, ``"qwen3-mini"``, ``"qwen3-0.6b"``, ``"qwen3-4b"``, a folder or
@@ -48,24 +50,42 @@ def load_target(
     folder = find_folder(TARGETS.get(name, name), "target", list(TARGETS))
     raw = read_json(folder / "config.json")
     config = ModelConfig.from_dict(raw)
-    for architecture in raw.get("architectures") or []:
-        if architecture not in ("Qwen3ForCausalLM", "LlamaForCausalLM"):
-            raise DSparkError(f"The architecture {architecture} cannot be a target.")
+    if (raw.get("architectures") or None) not in (None, [ARCHITECTURES[config.model_type]]):
+        raise DSparkError(f"The architecture {raw['architectures']!r} cannot be a target.")
+    network, stops = _read_network(folder, config, device), _stop_tokens(folder, raw, config)
+    return Target(name, network, Tokenizer(folder), stops, dtype, device)
 
+
+def _read_network(folder: Path, config: ModelConfig, device: torch.device) -> Transformer:
+    """As in transformers, tied matrices may be stored under either name or both.
+
+    If they are stored twice and differ, they are not tied, whatever the config says.
+    """
     stored = _read_shards(folder)
-    tied = "lm_head.weight" not in stored and config.tie_word_embeddings
-    if tied and "embed_tokens.weight" in stored:
-        stored["lm_head.weight"] = stored["embed_tokens.weight"]
+    ends = [stored[name] for name in ("embed_tokens.weight", "lm_head.weight") if name in stored]
+    tied = config.tie_word_embeddings and (
+        len(ends) == 1 or (len(ends) == 2 and torch.equal(*ends))
+    )
     with torch.device("meta"):
-        network = Transformer(config)
+        network = Transformer(replace(config, tie_word_embeddings=tied))
+    if tied:
+        stored.pop("lm_head.weight", None)
+        stored["embed_tokens.weight"] = ends[0]
+        del network.lm_head.weight
     load_weights(network, stored, folder, device)
     if tied:
         network.lm_head.weight = network.embed_tokens.weight
+    return network
 
+
+def _stop_tokens(folder: Path, raw: dict[str, Any], config: ModelConfig) -> list[int]:
+    """``eos_token_id`` is all that is read from ``generation_config.json``."""
     generation = folder / "generation_config.json"
     stops = (raw | (read_json(generation) if generation.exists() else {})).get("eos_token_id")
-    stops = [stops] if isinstance(stops, int) else stops or []
-    return Target(name, network, Tokenizer(folder), stops, dtype, device)
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if any(type(token) is not int for token in stops):
+        raise DSparkError(f"eos_token_id in {folder} must be token ids, got {stops!r}.")
+    return [token for token in stops if 0 <= token < config.vocab_size]  # others never come up
 
 
 def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> Path:
@@ -97,7 +117,12 @@ def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> P
 
 def _read_shards(folder: Path) -> dict[str, Tensor]:
     index = folder / "model.safetensors.index.json"
-    files = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
+    files = ["model.safetensors"]
+    if index.exists() and not (folder / files[0]).exists():
+        shards = read_json(index).get("weight_map")
+        files = [str(file) for file in shards.values()] if isinstance(shards, dict) else []
+        if not files or any(Path(file).name != file for file in files):
+            raise DSparkError(f"{index} needs a weight_map that names files in its own folder.")
     return {
         name.removeprefix("model."): tensor
         for file in sorted(set(files))

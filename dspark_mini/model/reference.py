@@ -10,8 +10,8 @@ from dspark_mini.model.target import Target
 
 
 def reference_model(target: Target) -> Any:
-    """The transformers model with the target's weights, precision and device."""
-    from transformers import AutoModelForCausalLM
+    """The transformers model with the target's weights, precision, device and stop tokens."""
+    from transformers import AutoModelForCausalLM, GenerationConfig
     from transformers.utils import logging
 
     bars = logging.is_progress_bar_enabled()
@@ -22,18 +22,22 @@ def reference_model(target: Target) -> Any:
             dtype=target.dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            attn_implementation="sdpa",  # left open, a config could name a kernel to download
         )
     finally:
         if bars:
             logging.enable_progress_bar()
+    # Our side reads no other generation setting from the folder, so neither does this one.
+    model.generation_config = GenerationConfig(eos_token_id=list(target.stop_token_ids) or None)
     return model.to(target.device).eval()
 
 
 def random_reference(target: Target) -> Any:
     """A transformers model of the target's shape, with random weights and no stop token."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**target.config.to_dict(), eos_token_id=None)
+    config = target.config.to_transformers()
+    config.eos_token_id = None
     return AutoModelForCausalLM.from_config(config, dtype=target.dtype).to(target.device).eval()
 
 

@@ -49,7 +49,7 @@ def random_target(
 
 
 def _random_network(config: ModelConfig, seed: int) -> Transformer:
-    """Norms of 1 and matrices of spread 0.02, in bfloat16 like a published checkpoint."""
+    """Vectors of 1 and matrices of spread 0.02, in bfloat16 like a published checkpoint."""
     with torch.device("meta"):
         network = Transformer(config).bfloat16()
     network.to_empty(device="cpu").requires_grad_(False)
@@ -60,5 +60,6 @@ def _random_network(config: ModelConfig, seed: int) -> Transformer:
         if weight.ndim == 1:
             nn.init.ones_(weight)
         else:
-            weight.copy_(torch.empty(weight.shape).normal_(std=0.02, generator=generator))
+            drawn = torch.empty(weight.shape, dtype=torch.float32)
+            weight.copy_(drawn.normal_(std=0.02, generator=generator))
     return network

@@ -1,4 +1,4 @@
-"""A Qwen3 or Llama language model: embedding, decoder layers, final norm and head."""
+"""A Qwen or Llama language model: embedding, decoder layers, final norm and head."""
 
 from collections.abc import Sequence
 

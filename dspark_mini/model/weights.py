@@ -17,13 +17,13 @@ _FOLDERS = {"self_attn": r"[qkvo]_proj|[qk]_norm", "mlp": r"gate_proj|up_proj|do
 def _stored_names(name: str) -> list[str]:
     """The checkpoint entries that make up our parameter ``name``."""
     name = name.removeprefix("backbone.")
-    match = re.fullmatch(r"(layers\.\d+)\.(\w+)\.weight", name)
+    match = re.fullmatch(r"(layers\.\d+)\.(\w+)\.(weight|bias)", name)
     if match is None:
         return [name]
-    layer, module = match.groups()
+    layer, module, kind = match.groups()
     parts = _FUSED.get(module, (module,))
     folder = [folder for folder, members in _FOLDERS.items() if re.fullmatch(members, parts[0])]
-    return [".".join([layer, *folder, part, "weight"]) for part in parts]
+    return [".".join([layer, *folder, part, kind]) for part in parts]
 
 
 def load_weights(
@@ -42,12 +42,14 @@ def load_weights(
             parts = [unused.pop(part) for part in _stored_names(name)]
         except KeyError as error:
             raise DSparkError(f"{source} lacks the tensor {error}.") from None
+        if any(not p.ndim or p.is_floating_point() != expected.is_floating_point() for p in parts):
+            raise DSparkError(f"{source}: {name} is not a tensor of the right type.")
         rows = sum(len(part) for part in parts)
         if any((rows, *part.shape[1:]) != expected.shape for part in parts):
             raise DSparkError(f"{source}: the shape of {name} does not match config.json.")
         state[name] = torch.cat(parts).to(device)  # a copy, so the file may change afterwards
     if unused:
-        raise DSparkError(f"{source} holds {min(unused)}, which config.json does not describe.")
+        raise DSparkError(f"{source} holds {min(unused)!r}, which config.json does not describe.")
     module.load_state_dict(state, assign=True)
 
 
