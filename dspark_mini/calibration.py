@@ -42,6 +42,17 @@ class Calibration:
         typical = [[rate**k for k in range(1, block_size + 1)] for rate in (0.3, 0.9, 0.5, 0.7)]
         return Calibration([1.0] * block_size, [0.6] * block_size, typical)
 
+    def first(self, slots: int) -> "Calibration":
+        """The same for a shorter block."""
+        typical = [row[:slots] for row in self.typical]
+        return Calibration(self.temperatures[:slots], self.rates[:slots], typical)
+
+    def apply(self, logits: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        """Calibrated confidence logits of ``shape [B, K]``. With none, each slot has its rate."""
+        if logits is None:
+            return torch.tensor(self.rates[: shape[1]]).logit().expand(shape)
+        return logits / logits.new_tensor(self.temperatures[: shape[1]])
+
 
 def survived(accepted: Tensor, block_size: int) -> Tensor:
     """Labels ``[rounds, K]``: 1 where at least k guesses were ``accepted [rounds]``."""

@@ -1,5 +1,6 @@
 """Rejection sampling: accept a prefix of the draft, then correct it so that the output is exact."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +41,22 @@ class Draft:
         support = tokens[..., None]
         return Draft(tokens, torch.ones(support.shape, device=device), support, lengths)
 
+    @staticmethod
+    def sampled(
+        choices: Tensor,
+        probs: Tensor,
+        vocabulary: Tensor | None = None,
+        confidence_logits: Tensor | None = None,
+    ) -> "Draft":
+        """A whole block of ``choices [B, K]`` from ``probs [B, K, S]``.
+
+        ``vocabulary [S]`` names the token of each choice. Left out, choices are token ids.
+        """
+        requests, slots, size = probs.shape
+        ids = torch.arange(size, device=probs.device) if vocabulary is None else vocabulary
+        lengths = [slots] * requests
+        return Draft(ids[choices], probs, ids.expand_as(probs), lengths, confidence_logits)
+
     def fetched(self, sampler: Sampler) -> "Draft":
         """The same draft with its tokens and confidence on the host, for scheduling."""
         if self.confidence_logits is None:
@@ -63,6 +80,10 @@ class Draft:
         """The same draft, submitting at most ``lengths`` guesses per request."""
         pairs = zip(self.lengths, lengths, strict=True)
         return replace(self, lengths=[max(0, min(pair)) for pair in pairs])
+
+
+#: Anything that does the job of :func:`verify`.
+Verifier = Callable[[Draft, Tensor, Sampler], tuple[Tensor, Tensor]]
 
 
 def accept_prefix(target_chance: Tensor, draft_chance: Tensor, uniforms: Tensor) -> Tensor:

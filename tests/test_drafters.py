@@ -135,7 +135,7 @@ def test_a_drafter_for_another_target_is_refused_even_at_the_same_shape(tiny, mi
         ("model.safetensors", lambda data: b"", "truncated"),
         ("config.json", lambda data: data[:50], "not valid JSON"),
         ("config.json", lambda data: data.replace(b'"block_size"', b'"x"'), "block_size"),
-        ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "upgrade"),
+        ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "upgrade"),
         ("config.json", lambda data: data.replace(b"DSparkModel", b"Other"), "Qwen3Other"),
     ],
 )

@@ -93,7 +93,7 @@ def test_caches_stay_fresh_through_any_pattern_of_acceptance(mini):
             guesses, right = truth[len(tokens) :][:7], next(forced)
             return Draft.certain([guesses[:right] + [token ^ 1 for token in guesses[right:]]])
 
-    [completion] = Engine(mini, Scripted()).generate([prompt], 14, 0, stop_token_ids=[])
+    [completion] = Engine(mini, Scripted(), "fixed").generate([prompt], 14, 0, stop_token_ids=[])
     assert completion.round_lengths[:4] == [1, 3, 8, 1]
     assert completion.sequence == truth[: len(prompt) + 14]
 

@@ -29,6 +29,7 @@ def bench(
     import pandas as pd
 
     from dspark_mini import Engine, load_drafter, load_target
+    from dspark_mini.engine.defaults import has_confidence
     from dspark_mini.evaluation.breakdown import round_breakdown
     from dspark_mini.evaluation.frontier import mixed
     from dspark_mini.evaluation.speed import (
@@ -48,7 +49,7 @@ def bench(
     for name in drafters or ["dspark"]:
         drafter, label = load_drafter(name, target), f"{name}, whole block"
         engines[label] = Engine(target, drafter, "fixed")
-        if getattr(drafter, "has_confidence", False):
+        if has_confidence(drafter, target):
             engines[label := f"{name}, scheduled"] = Engine(target, drafter)
         defaults[label] = drafter
 

@@ -3,9 +3,12 @@
 Ours uses DeepSpec's keys and tensor names. It omits the target's embedding and output matrix,
 adds ``mask_embedding`` and an optional ``vocabulary``, and has a ``dspark_mini`` entry in the
 config with the format's version, the target's identity and how the drafter was trained.
+
+A drafter with parts of the reader's own has format 2. It names their classes and holds its plain
+``state_dict``. The code is never stored: whoever loads it supplies that.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,10 @@ from torch import Tensor
 
 from dspark_mini.calibration import Calibration
 from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
-from dspark_mini.drafters.deepspec import from_deepspec, to_deepspec
+from dspark_mini.drafters.deepspec import fits_target, from_deepspec, to_deepspec
 from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
+from dspark_mini.drafters.parts import current_config, own_parts
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
@@ -32,8 +36,11 @@ from dspark_mini.storage import (
     write_tensors,
 )
 
-FORMAT = 1
-CALIBRATION_FORMAT = 1
+FORMAT, OWN_PARTS_FORMAT = 1, 2
+CALIBRATION, CALIBRATION_FORMAT = "calibration.json", 1
+
+#: Takes one of the library's models. Returns it with parts of your own, or a model of your own.
+Build = Callable[[Any], DrafterWeights]
 
 
 def blank_model(
@@ -51,22 +58,45 @@ def save_model(
     training: Mapping[str, Any] | None = None,
     history: Sequence[Mapping[str, float]] = (),
 ) -> None:
-    """Write a drafter in bfloat16, all or nothing, to a folder that is new or empty.
+    """Write a drafter, all or nothing, to a folder that is new or empty.
 
-    ``training`` goes into the config, and the losses in ``history`` into ``history.csv``.
+    The library's own models are rounded to bfloat16. ``training`` goes into the config, and the
+    losses in ``history`` into ``history.csv``.
     """
-    target = model.target
-    identity = {"target": Path(target.name).name, "target_fingerprint": target.fingerprint}
-    config = model.config.to_dict() | {
-        "num_target_layers": target.config.num_hidden_layers,
-        "dspark_mini": {"format": FORMAT, **identity, "training": training},
-    }
-    _write(Path(folder), config, stored_weights(model, model.config.stack), history)
+    target, (config, parts) = model.target, _describe(model)
+    record: dict[str, Any] = {"format": FORMAT, "target": Path(target.name).name}
+    record |= {"target_fingerprint": target.fingerprint, "target_identity": target.identity}
+    if parts:
+        record |= {"format": OWN_PARTS_FORMAT, "own_parts": parts}
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    else:
+        tensors = _rounded(stored_weights(model, config.stack))
+    extra = {"num_target_layers": target.config.num_hidden_layers}
+    raw = config.to_dict() | extra | {"dspark_mini": record | {"training": training}}
+    _write(Path(folder), raw, tensors, history)
 
 
 def export_model(model: DrafterWeights, folder: Path | str) -> None:
     """Write a drafter for a Qwen3 target in DeepSpec's format, to a folder that is new or empty."""
-    _write(Path(folder), *to_deepspec(model))
+    config, parts = _describe(model)
+    if parts:
+        raise DSparkError(f"DeepSpec's format has no place for {_listed(parts)}.")
+    raw, tensors = to_deepspec(model, config)
+    _write(Path(folder), raw, _rounded(tensors))
+
+
+def _describe(model: DrafterWeights) -> tuple[DraftConfig, dict[str, str]]:
+    """The nearest of the library's models, and the parts that make this one differ from it."""
+    config, vocabulary = current_config(model), model.vocabulary if model.is_restricted else None
+    return config, own_parts(model, blank_model(config, model.target, vocabulary))
+
+
+def _listed(parts: Mapping[str, str]) -> str:
+    return ", ".join(f"{path} ({kind})" for path, kind in parts.items()) or "no part of your own"
+
+
+def _rounded(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
 
 
 def _write(
@@ -76,7 +106,6 @@ def _write(
     history: Sequence[Mapping[str, float]] = (),
 ) -> None:
     require_unused(folder)
-    tensors = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
     with atomic(folder) as scratch:
         write_json(scratch / "config.json", config)
         write_tensors(scratch / "model.safetensors", tensors)
@@ -85,26 +114,83 @@ def _write(
             (scratch / "history.csv").write_text("\n".join([",".join(history[0]), *lines, ""]))
 
 
-def load_model(folder: Path, target: Target) -> Any:
-    """Read a drafter in float32, after checking that it was made for ``target``."""
+def load_model(folder: Path | str, target: Target, build: Build | None = None) -> Any:
+    """Read a drafter in float32, after checking that it was made for ``target``.
+
+    One that was saved with parts of your own needs ``build``. It is given the library's model that
+    the config describes, and returns one with those parts, which then gets the saved weights.
+    """
+    folder = Path(folder)
     raw = read_json(folder / "config.json")
     if raw.get("architectures") not in ([PARALLEL], [AUTOREGRESSIVE]):
         raise DSparkError(
             f"{folder} holds {raw.get('architectures')}, not a DSpark, DFlash or Eagle3 drafter."
         )
-    stored = read_tensors(folder / "model.safetensors")
+    stored, record = read_tensors(folder / "model.safetensors"), raw.get("dspark_mini", {})
+    if not made_for(folder, target):
+        source = f": other weights or settings of {record['target']}" if "target" in record else ""
+        raise DSparkError(
+            f"The drafter in {folder} was made for another target, not {target.name}{source}."
+        )
     try:
         config = DraftConfig.from_dict(raw)
-        if "dspark_mini" in raw:
-            _check_ours(raw["dspark_mini"], folder, target)
-        else:
-            stored = from_deepspec(config, stored, raw, folder, target)
+        stored = stored if record else from_deepspec(config, stored, raw, target)
     except KeyError as error:
         raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
     check_feature_layers(config.feature_layers, target.config.num_hidden_layers)
-    model = blank_model(config, target, stored.get("vocabulary"))
-    load_weights(model, stored, folder, target.device)
+    model, saved_parts = (
+        blank_model(config, target, stored.get("vocabulary")),
+        record.get("own_parts"),
+    )
+    if build is not None:
+        model = built(model, build)
+    parts = _describe(model)[1] if build else {}
+    if parts != (saved_parts or {}):
+        raise DSparkError(
+            f"The drafter in {folder} was saved with {_listed(saved_parts or {})}, but would be "
+            f"loaded with {_listed(parts)}. A folder holds no code: load it in Python, with a "
+            "build= function that puts in the same parts."
+        )
+    if not parts:
+        load_weights(model, stored, folder, target.device)
+    else:
+        try:
+            model.load_state_dict(stored)
+        except RuntimeError as error:
+            raise DSparkError(f"{folder} does not fit what build made. {error}") from None
     return model.to(target.device, torch.float32)
+
+
+def built(model: DrafterWeights, build: Build, seed: int = 0) -> DrafterWeights:
+    """``build(model)``, checked, with seeded starting weights and on the target's device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        result = build(model)
+    if not isinstance(result, DrafterWeights):
+        raise DSparkError(f"build must return the model, not {type(result).__name__}.")
+    return result.to(model.target.device)
+
+
+def made_for(folder: Path, target: Target) -> bool:
+    """Whether the drafter in ``folder`` was made for ``target``, by all that it recorded of it."""
+    raw = read_json(folder / "config.json")
+    try:
+        if "dspark_mini" not in raw:
+            return fits_target(read_tensors(folder / "model.safetensors"), raw, target)
+        record = raw["dspark_mini"]
+        if record["format"] not in (FORMAT, OWN_PARTS_FORMAT):
+            raise DSparkError(f"{folder} has format {record['format']}: upgrade dspark-mini.")
+        if record["target_fingerprint"] != target.fingerprint:
+            return False
+        if "target_identity" in record:
+            return bool(record["target_identity"] == target.identity)
+        stack = DraftConfig.from_dict(raw).stack  # a copy of the target's settings
+        return (stack.vocab_size, stack.rope_theta) == (
+            target.config.vocab_size,
+            target.config.rope_theta,
+        )
+    except (KeyError, TypeError) as error:
+        raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
 
 
 def training_record(folder: Path) -> Any:
@@ -121,19 +207,21 @@ def training_stages(folder: Path) -> list[dict[str, Any]]:
     return stages[::-1]
 
 
-def save_calibration(calibration: Calibration, folder: Path, fitted_on: Mapping[str, Any]) -> None:
+def save_calibration(
+    calibration: Calibration, folder: Path, fitted_on: Mapping[str, Any], file: str = CALIBRATION
+) -> None:
     """Store a calibration beside a drafter's weights, with a note of where it came from."""
     record = {
         "format": CALIBRATION_FORMAT,
         "fitted_on": fitted_on,
         "calibration": asdict(calibration),
     }
-    write_json(folder / "calibration.json", record)
+    write_json(folder / file, record)
 
 
-def load_calibration(folder: Path) -> Calibration | None:
+def load_calibration(folder: Path, file: str = CALIBRATION) -> Calibration | None:
     """The calibration that is stored with a drafter, if there is one."""
-    path = folder / "calibration.json"
+    path = folder / file
     if not path.exists():
         return None
     try:
@@ -143,13 +231,3 @@ def load_calibration(folder: Path) -> Calibration | None:
         return Calibration(**record["calibration"])
     except (DSparkError, KeyError, TypeError) as error:
         raise DSparkError(f"Cannot use {path}: {error} Run `dspark calibrate --replace`.") from None
-
-
-def _check_ours(record: Mapping[str, Any], folder: Path, target: Target) -> None:
-    if record["format"] != FORMAT:
-        raise DSparkError(f"{folder} has format {record['format']}: upgrade dspark-mini.")
-    if record["target_fingerprint"] != target.fingerprint:
-        raise DSparkError(
-            f"The drafter in {folder} was made for another target: the weights of "
-            f"{record['target']} that it was trained on are not those of {target.name}."
-        )

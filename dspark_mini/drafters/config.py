@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dspark_mini.drafters.heads import HEADS
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.transformer import check_feature_layers
 
-HEADS = ("vanilla", "gated", "rnn")
 PARALLEL, AUTOREGRESSIVE = "Qwen3DSparkModel", "Qwen3Eagle3Model"  #: DeepSpec's names.
 
 

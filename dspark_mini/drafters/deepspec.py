@@ -6,7 +6,6 @@ that embedding, and score the whole vocabulary.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,24 +24,26 @@ W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 CONFIDENCE = "confidence_head.proj.weight"
 
 
-def from_deepspec(
-    config: DraftConfig,
-    stored: dict[str, Tensor],
-    raw: Mapping[str, Any],
-    folder: Path,
-    target: Target,
-) -> dict[str, Tensor]:
-    """Check the copies of the target's matrices, and give the tensors as our format has them."""
-    embedding, head = stored.pop("embed_tokens.weight"), stored.pop("lm_head.weight")
-    same = raw["num_target_layers"] == target.config.num_hidden_layers and all(
-        copy.shape == own.shape
-        and torch.allclose(copy[:-1][:256].float(), own[:-1][:256].float().cpu(), 0.02, 1e-6)
-        for copy, own in [(embedding, target.embedding), (head, target.head)]  # the last: a mask?
+def fits_target(stored: Mapping[str, Tensor], raw: Mapping[str, Any], target: Target) -> bool:
+    """Whether a checkpoint's copies of the embedding and the output matrix are the target's."""
+    pairs = (
+        (stored["embed_tokens.weight"], target.embedding),
+        (stored["lm_head.weight"], target.head),
     )
-    if not same:
-        raise DSparkError(
-            f"The drafter in {folder} was made for another target, not {target.name}."
-        )
+    rows = torch.arange(0, len(target.head), 1 + len(target.head) // 1024)
+    rows = rows[rows != raw.get("mask_token_id", -1)]  # that row may hold a learned mask
+    return raw["num_target_layers"] == target.config.num_hidden_layers and all(
+        copy.shape == own.shape
+        and torch.allclose(copy[rows].float(), own[rows].float().cpu(), 0.02, 1e-6)
+        for copy, own in pairs
+    )
+
+
+def from_deepspec(
+    config: DraftConfig, stored: dict[str, Tensor], raw: Mapping[str, Any], target: Target
+) -> dict[str, Tensor]:
+    """A checkpoint's tensors as our format has them."""
+    embedding, _ = stored.pop("embed_tokens.weight"), stored.pop("lm_head.weight")
     if not config.autoregressive:
         require_integer("mask_token_id", raw["mask_token_id"], 0, len(embedding) - 1)
         stored["mask_embedding"] = embedding[raw["mask_token_id"]]
@@ -52,9 +53,11 @@ def from_deepspec(
     return stored
 
 
-def to_deepspec(model: DrafterWeights) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def to_deepspec(
+    model: DrafterWeights, config: DraftConfig
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and the tensors of a drafter, as DeepSpec would have saved them."""
-    config, target = model.config, model.target
+    target = model.target
     if target.config.model_type != "qwen3":
         raise DSparkError(f"DeepSpec's format is for Qwen3 targets, and {target.name} is not one.")
     tensors = {name: t.cpu() for name, t in stored_weights(model, config.stack).items()}

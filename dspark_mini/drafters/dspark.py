@@ -1,21 +1,24 @@
 """Drafting with a backbone and its heads: DSpark, or DFlash when there are no heads."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from dspark_mini.drafters.heads import sample_in_order, sample_in_parallel
-from dspark_mini.drafters.model import DraftModel
-from dspark_mini.drafters.trained import TrainedDrafter
+from dspark_mini.drafters.trained import Step, TrainedDrafter
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.target import TargetOutput
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
 
+if TYPE_CHECKING:
+    from dspark_mini.drafters.model import DraftModel  # noqa: F401
 
-class BlockDrafter(TrainedDrafter[DraftModel]):
+
+class BlockDrafter(TrainedDrafter["DraftModel"]):
     """Decodes with a :class:`~dspark_mini.drafters.model.DraftModel`, one pass for each block."""
 
     def new_cache(self, capacity: int, rows: int) -> KVCache:
@@ -27,7 +30,7 @@ class BlockDrafter(TrainedDrafter[DraftModel]):
         """Inject the features of a target pass. Rejected positions are overwritten before use."""
 
         def inject(layout: Layout, features: Tensor) -> tuple[()]:
-            injected = self._frozen.backbone.inject(features, layout.positions)
+            injected = self.frozen.backbone.inject(features, layout.positions)
             for layer, (keys, values) in enumerate(injected):
                 cache.write(layer, layout, keys, values)
             return ()
@@ -39,26 +42,47 @@ class BlockDrafter(TrainedDrafter[DraftModel]):
         # The block borrows the positions from the anchor on. The next observe() overwrites all of
         # them that will ever be read as context.
         spans = [Span(row, len(tokens) - 1, self.block_size) for row, tokens in sequences.items()]
-        block = self._frozen.block(self._anchors(sequences), self.block_size)
+        block = self.frozen.block(self.anchors(sequences), self.block_size)
 
         def forward(layout: Layout, slots: Tensor) -> tuple[Tensor]:
             attends = cache.attends(layout, causal=False)
-            return (self._frozen.backbone(slots, layout.positions, attends),)
+            return (self.frozen.backbone(slots, layout.positions, attends),)
 
         [hidden] = cache.run("block", forward, Layout(spans, cache.device), block.flatten(0, 1))
-        return hidden.view_as(block), self._lm_head(hidden.view_as(block))
+        return hidden.view_as(block), self.logits(hidden.view_as(block))
+
+    def sample(
+        self, base_logits: Tensor, hidden: Tensor, anchor: Tensor, sampler: Sampler
+    ) -> tuple[Tensor, Tensor]:
+        """Choices ``[B, K]`` and their q ``[B, K, S]``. Override this to sample in another way."""
+        if self.frozen.markov_head is None:
+            return sample_in_parallel(base_logits, sampler)
+        return sample_in_order(self.frozen.markov_head, base_logits, hidden, anchor, sampler)
 
     def draft(self, cache: KVCache, sequences: Mapping[int, list[int]], sampler: Sampler) -> Draft:
         """Guess a whole block for every sequence."""
-        model, head = self._frozen, self._frozen.markov_head
+        model, head = self.frozen, self.frozen.markov_head
         hidden, base_logits = self.propose(cache, sequences)
-        anchor = model.index[self._anchors(sequences)]
-        if head is None:
-            choices, probs = sample_in_parallel(base_logits, sampler)
-        else:
-            choices, probs = sample_in_order(head, base_logits, hidden, anchor, sampler)
-        if model.confidence_head is None:
-            return self._as_draft(choices, probs)
-        previous = torch.cat([anchor[:, None], choices[:, :-1]], 1)
-        codes = None if head is None else head.embed(previous)
-        return self._as_draft(choices, probs, model.confidence_head(hidden, codes).float())
+        anchor, confidence = model.index[self.anchors(sequences)], None
+        choices, probs = self.sample(base_logits, hidden, anchor, sampler)
+        if model.confidence_head is not None:
+            previous = torch.cat([anchor[:, None], choices[:, :-1]], 1)
+            codes = None if head is None else head.embed(previous)
+            confidence = model.confidence_head(hidden, codes).float()
+        return Draft.sampled(choices, probs, model.vocabulary, confidence)
+
+    def stepper(self, cache: KVCache, sequences: Mapping[int, list[int]]) -> Step:
+        """Run the backbone now, and the sequential head at each step."""
+        hidden, base_logits = self.propose(cache, sequences)
+        slots = zip(base_logits.unbind(1), hidden.unbind(1), strict=True)
+        head, state = self.frozen.markov_head, None
+
+        def step(previous: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal state
+            logits, slot_hidden = next(slots)
+            if head is None:
+                return logits, slot_hidden
+            bias, state = head.step(head.embed(self.columns(previous)), slot_hidden, state)
+            return logits + bias, slot_hidden
+
+        return step

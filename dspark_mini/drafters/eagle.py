@@ -6,14 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from dspark_mini.drafters.config import DraftConfig
-from dspark_mini.drafters.trained import DrafterWeights, TrainedDrafter
+from dspark_mini.drafters.trained import DrafterWeights, Step, TrainedDrafter
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, Rotation, rotation_at
 from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.target import Target, TargetOutput
-from dspark_mini.sampling import Sampler
-from dspark_mini.verify import Draft
 
 
 class EagleLayer(DecoderLayer):
@@ -37,7 +35,7 @@ class EagleLayer(DecoderLayer):
 
 
 class EagleModel(DrafterWeights):
-    """A trainable Eagle3. To decode, wrap it in an :class:`EagleDrafter`.
+    """A trainable Eagle3.
 
     Row i pairs a state for position i with the token at i + 1, and predicts the token at i + 2.
     """
@@ -70,6 +68,10 @@ class EagleModel(DrafterWeights):
         embedded = self.target.embedding[tokens]
         return self.backbone.layers[0].advance(states, embedded, rotation, attend)
 
+    def drafter(self) -> "EagleDrafter":
+        """The drafter that decodes with these weights."""
+        return EagleDrafter(self)
+
 
 class EagleCache(KVCache):
     """Keys and values, and the real ``states`` of rows that still wait for their next token."""
@@ -91,33 +93,31 @@ class EagleDrafter(TrainedDrafter[EagleModel]):
 
     def observe(self, cache: EagleCache, output: TargetOutput) -> None:
         """Keep the real states of a target pass. Their rows need tokens that are not known yet."""
-        cache.states[output.layout.rows, output.layout.positions] = self._frozen.states(
+        cache.states[output.layout.rows, output.layout.positions] = self.frozen.states(
             output.features
         )
         for row, start, _ in output.layout.spans:
             cache.rollback(min(start, cache.lengths[row]), row)
 
-    def draft(
-        self, cache: EagleCache, sequences: Mapping[int, list[int]], sampler: Sampler
-    ) -> Draft:
+    def stepper(self, cache: EagleCache, sequences: Mapping[int, list[int]]) -> Step:
         """Feed each guess, and the layer's own output, back in to get the next."""
-        model, tokens = self._frozen, self._anchors(sequences)
         self._catch_up(cache, sequences)
         layouts = [
             Layout([Span(row, len(ids) - 2 + k, 1) for row, ids in sequences.items()], cache.device)
             for k in range(self.block_size)
         ]
-        states, choices, probs = cache.states[layouts[0].rows, layouts[0].positions], [], []
+        model, states = self.frozen, cache.states[layouts[0].rows, layouts[0].positions]
 
         def forward(layout: Layout, states: Tensor, tokens: Tensor) -> tuple[Tensor]:
             return (model(states, tokens, layout.positions, *cache.attends(layout)),)
 
-        for layout in layouts:
-            [states] = cache.run("guess", forward, layout, states, tokens)
-            probs.append(sampler.probs(self._lm_head(model.backbone.norm(states))))
-            choices.append(sampler.draw(probs[-1]))
-            tokens = model.vocabulary[choices[-1]]
-        return self._as_draft(torch.stack(choices, 1), torch.stack(probs, 1))
+        def step(previous: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal states
+            [states] = cache.run("guess", forward, layouts.pop(0), states, previous)
+            hidden = model.backbone.norm(states)
+            return self.logits(hidden), hidden
+
+        return step
 
     def _catch_up(self, cache: EagleCache, sequences: Mapping[int, list[int]]) -> None:
         """Add a row for each newly committed token, over whatever the last draft left there."""
@@ -126,4 +126,4 @@ class EagleDrafter(TrainedDrafter[EagleModel]):
             layout = cache.append(counts)
             tokens = torch.tensor([i for ids in new.values() for i in ids], device=cache.device)
             states = cache.states[layout.rows, layout.positions]
-            cache.write(0, layout, *self._frozen.inject(states, tokens, layout.positions))
+            cache.write(0, layout, *self.frozen.inject(states, tokens, layout.positions))

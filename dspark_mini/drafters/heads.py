@@ -72,6 +72,10 @@ class RNNHead(MarkovHead):
         return self.markov_w2(output.tanh()), keep * state + (1 - keep) * candidate.tanh()
 
 
+#: The sequential heads that have names. The names are DeepSpec's.
+HEADS = {"vanilla": MarkovHead, "gated": GatedHead, "rnn": RNNHead}
+
+
 class ConfidenceHead(nn.Module):
     """Predicts whether a slot's guess will pass, without seeing that guess."""
 

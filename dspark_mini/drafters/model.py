@@ -4,17 +4,14 @@ from torch import Tensor
 
 from dspark_mini.drafters.backbone import Backbone, make_block
 from dspark_mini.drafters.config import DraftConfig
-from dspark_mini.drafters.heads import ConfidenceHead, GatedHead, MarkovHead, RNNHead
+from dspark_mini.drafters.dspark import BlockDrafter
+from dspark_mini.drafters.heads import HEADS, ConfidenceHead, MarkovHead
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.model.target import Target
 
-_HEADS = {"vanilla": MarkovHead, "gated": GatedHead, "rnn": RNNHead}
-
 
 class DraftModel(DrafterWeights):
-    """A trainable block drafter. To decode, wrap it in a :class:`.BlockDrafter`.
-
-    Any part can be replaced by assigning to it.
+    """A trainable block drafter. Any part can be replaced by assigning to it.
 
     Attributes:
         backbone: The parallel backbone.
@@ -32,7 +29,7 @@ class DraftModel(DrafterWeights):
         self.confidence_head: ConfidenceHead | None = None
         if config.head:
             inputs = size + self.is_restricted
-            self.markov_head = _HEADS[config.head](inputs, size, config.rank, width)
+            self.markov_head = HEADS[config.head](inputs, size, config.rank, width)
         if config.confidence:
             sees_token = config.head and config.confidence_sees_token
             self.confidence_head = ConfidenceHead(width, config.rank if sees_token else 0)
@@ -42,3 +39,7 @@ class DraftModel(DrafterWeights):
         """The backbone's input ``[..., K, D]`` for the anchor tokens ``[...]``."""
         embedded = self.target.embedding[anchors]
         return make_block(embedded, self.backbone.mask_embedding, block_size)
+
+    def drafter(self) -> BlockDrafter:
+        """The drafter that decodes with these weights."""
+        return BlockDrafter(self)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dspark_mini.model.target import TargetOutput
+from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
 
@@ -21,19 +21,11 @@ def lookup(sequence: list[int], block_size: int, longest: int = 3) -> list[int]:
     return []
 
 
-class NgramDrafter:
-    """Drafts with :func:`lookup`."""
-
-    feature_layers: tuple[int, ...] = ()
+class NgramDrafter(Drafter):
+    """Drafts with :func:`lookup`. It needs no cache, and ignores the target's states."""
 
     def __init__(self, block_size: int = 7, longest: int = 3) -> None:
         self.block_size, self.longest = block_size, longest
-
-    def new_cache(self, capacity: int, rows: int) -> None:
-        """It needs no memory."""
-
-    def observe(self, cache: None, output: TargetOutput) -> None:
-        """It ignores the target's states."""
 
     def draft(self, cache: None, sequences: Mapping[int, list[int]], sampler: Sampler) -> Draft:
         """Nothing is sampled, so each guess has q = 1."""

@@ -1,23 +1,25 @@
-"""What all drafters with weights share: a vocabulary, a frozen copy and a calibration."""
+"""What all drafters with weights share: a vocabulary, and a frozen copy to decode with."""
 
 from collections.abc import Callable, Mapping
-from copy import copy, deepcopy
-from typing import Any, Generic, Self, TypeVar
+from copy import deepcopy
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from dspark_mini.calibration import Calibration
 from dspark_mini.drafters.config import DraftConfig
-from dspark_mini.errors import DSparkError
+from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.model.linear import frozen_linear, pack_linears
-from dspark_mini.model.target import Target, TargetOutput
+from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
 
+#: Takes the tokens ``[B]`` before the next slot. Gives its logits ``[B, S]`` and state ``[B, D]``.
+Step = Callable[[Tensor], tuple[Tensor, Tensor]]
+
 
 class DrafterWeights(nn.Module):
-    """The trainable part of a drafter.
+    """The trainable part of a drafter. A subclass adds its modules, and says who decodes with it.
 
     Args:
         config: Its shape.
@@ -25,7 +27,7 @@ class DrafterWeights(nn.Module):
         vocabulary: ``[S]`` the token ids that it can guess. Left out, it can guess any.
 
     Attributes:
-        backbone: Its layers, with the projection ``fc`` before them and ``norm`` after.
+        backbone: If it has one: its layers, with ``fc`` before them and ``norm`` after.
         vocabulary: ``[S]`` the token id of each of its logits.
         index: ``[V]`` the inverse of ``vocabulary``. All other tokens share the index ``S``.
     """
@@ -50,75 +52,84 @@ class DrafterWeights(nn.Module):
         """``[S, D]`` the target's output rows for the draft vocabulary."""
         return self.target.head[self.vocabulary] if self.is_restricted else self.target.head
 
+    def drafter(self) -> "TrainedDrafter":
+        """The drafter that decodes with these weights."""
+        raise NotImplementedError(f"{type(self).__name__} needs a drafter method.")
+
+    def feature_matrix(self) -> Tensor | None:
+        """The weight that reads the target's features, which training rescales, if it has one."""
+        return dict(self.named_parameters()).get("backbone.fc.weight")
+
+    def inner_matrices(self) -> list[Tensor]:
+        """The weights that Muon may train: the backbone's matrices. All others get AdamW."""
+        named = self.named_parameters()
+        return [w for name, w in named if name.startswith("backbone.") and w.ndim == 2]
+
 
 Weights = TypeVar("Weights", bound=DrafterWeights)
 
 
-class TrainedDrafter(Generic[Weights]):
-    """Weights behind the drafter protocol.
-
-    It decodes with a frozen copy in the target's precision, so wrap a changed model again.
+class TrainedDrafter(Drafter, Generic[Weights]):
+    """Weights behind the drafter protocol. A subclass needs only :meth:`stepper`.
 
     Attributes:
         model: The model as it was given.
-        target: The target that it drafts for.
-        calibration: What is applied to its confidence, if anything.
+        frozen: The copy that it decodes with, in the target's precision. Wrap a changed model
+            again.
+        logits: Maps states ``[..., D]`` to logits ``[..., S]``, by the target's output matrix.
     """
+
+    target: Target
 
     def __init__(self, model: Weights) -> None:
         self.model, self.target = model, model.target
         self.block_size, self.feature_layers = model.config.block_size, model.config.feature_layers
-        self.calibration: Calibration | None = None
         dtype = self.target.dtype  # converting as we copy spares a second float32 model
         copies = {id(w): nn.Parameter(w.to(dtype, copy=True), False) for w in model.parameters()}
-        self._frozen = deepcopy(model, copies)
-        pack_linears(self._frozen)
-        self._lm_head: Callable[[Tensor], Tensor] = self.target.logits
+        self.frozen = deepcopy(model, copies)
+        self.logits: Callable[[Tensor], Tensor] = self.target.logits
         if model.is_restricted:
-            self._lm_head = frozen_linear(model.output_matrix())
+            self.logits = frozen_linear(model.output_matrix())
+        linears = {n: part for n, part in self.frozen.named_modules() if type(part) is nn.Linear}
+        pack_linears(self.frozen)
+        if any(map(_foreign, model.modules())):  # the reader's code may use a weight directly
+            for name, linear in linears.items():
+                self.frozen.get_submodule(name).weight = linear.weight
 
-    @property
-    def has_confidence(self) -> bool:
-        """Whether its drafts carry confidences, which the load-aware schedulers need."""
-        head = getattr(self.model, "confidence_head", None)
-        return head is not None or self.calibration is not None
-
-    def calibrated(self, calibration: Calibration | None) -> Self:
-        """The same drafter, sharing its weights, with another calibration or with none."""
-        if calibration is not None and len(calibration.rates) != self.block_size:
-            raise DSparkError(f"The calibration is not for a block of {self.block_size}.")
-        twin = copy(self)
-        twin.calibration = calibration
-        return twin
-
-    def shortened(self, slots: int) -> Self:
-        """The same drafter, sharing its weights, with a block of only ``slots``."""
-        twin = copy(self)
-        twin.block_size = slots
-        return twin
-
-    def new_cache(self, capacity: int, rows: int) -> Any:
-        """Working memory for ``rows`` requests of up to ``capacity`` tokens."""
-        raise NotImplementedError
-
-    def observe(self, cache: Any, output: TargetOutput) -> None:
-        """Take note of a target pass."""
-        raise NotImplementedError
+    def stepper(self, cache: Any, sequences: Mapping[int, list[int]]) -> Step:
+        """Begin a block. The result is called once for each slot, first with the anchors."""
+        raise NotImplementedError(f"{type(self).__name__} needs a stepper or a draft method.")
 
     def draft(self, cache: Any, sequences: Mapping[int, list[int]], sampler: Sampler) -> Draft:
-        """Guess a whole block for every sequence."""
-        raise NotImplementedError
+        """Draw the slots left to right, each after the guess before it."""
+        step, tokens, choices, probs = (
+            self.stepper(cache, sequences),
+            self.anchors(sequences),
+            [],
+            [],
+        )
+        for _ in range(self.block_size):
+            probs.append(sampler.probs(step(tokens)[0]))
+            choices.append(sampler.draw(probs[-1]))
+            tokens = self.frozen.vocabulary[choices[-1]]
+        return Draft.sampled(torch.stack(choices, 1), torch.stack(probs, 1), self.frozen.vocabulary)
 
-    def _anchors(self, sequences: Mapping[int, list[int]]) -> Tensor:
+    def anchors(self, sequences: Mapping[int, list[int]]) -> Tensor:
+        """``[B]`` the last token of each sequence."""
         anchors = [tokens[-1] for tokens in sequences.values()]
         return torch.tensor(anchors, device=self.target.device)
 
-    def _as_draft(self, choices: Tensor, probs: Tensor, confidence: Tensor | None = None) -> Draft:
-        """Name the ``choices [B, K]`` by token id. Without a head, each slot has its usual rate."""
-        (requests, size), vocabulary = choices.shape, self._frozen.vocabulary
-        if self.calibration is not None and confidence is None:
-            confidence = torch.tensor(self.calibration.rates[:size]).logit().expand(requests, -1)
-        elif self.calibration is not None and confidence is not None:
-            confidence = confidence / confidence.new_tensor(self.calibration.temperatures[:size])
-        support = vocabulary.expand_as(probs)
-        return Draft(vocabulary[choices], probs, support, [size] * requests, confidence)
+    def columns(self, tokens: Tensor) -> Tensor:
+        """Each token's place in the draft vocabulary, or ``S`` if it has none."""
+        return self.frozen.index[tokens]
+
+    def shapes(self) -> dict[str, Any]:
+        """The shape of each weight, and the class of each module that is not the library's."""
+        classes = {
+            n: type(part).__name__ for n, part in self.model.named_modules() if _foreign(part)
+        }
+        return classes | {name: tensor.shape for name, tensor in self.model.state_dict().items()}
+
+
+def _foreign(part: nn.Module) -> bool:
+    return not type(part).__module__.startswith(("dspark_mini.", "torch."))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
@@ -20,7 +21,7 @@ from dspark_mini.scheduling.protocol import (
     scheduled_lengths,
     slots_to_draft,
 )
-from dspark_mini.verify import Draft, verify
+from dspark_mini.verify import Draft, Verifier, verify
 
 PREFILL_TOKENS = 512  #: The most prompt tokens in one pass, which bounds its memory.
 
@@ -65,8 +66,9 @@ class RunningBatch:
         sampler: Sampler,
         rows: int,
         capacity: int,
+        verifier: Verifier = verify,
     ) -> None:
-        self.target, self.drafter, self.rows = target, drafter, rows
+        self.target, self.drafter, self.rows, self.verifier = target, drafter, rows, verifier
         self.restart(scheduler, sampler)
         self.cache = target.new_cache(capacity, rows)
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
@@ -127,13 +129,17 @@ class RunningBatch:
         step.slots = slots_to_draft(self.scheduler, len(self.running), drafter.block_size)
         if step.slots:
             drafting = time.perf_counter()
-            if step.slots < drafter.block_size and hasattr(drafter, "shortened"):
+            if step.slots < drafter.block_size:
                 drafter = drafter.shortened(step.slots)
             sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
-            draft = drafter.draft(self.draft_cache, sequences, self.sampler).fetched(self.sampler)
+            draft = drafter.draft(self.draft_cache, sequences, self.sampler)
+            if drafter.calibration is not None:
+                logits = drafter.calibration.apply(draft.confidence_logits, draft.tokens.shape)
+                draft = replace(draft, confidence_logits=logits)
+            draft = draft.fetched(self.sampler)
             step.draft_seconds = time.perf_counter() - drafting
 
-            if getattr(drafter, "ends_at_stop", False):
+            if drafter.ends_at_stop:
                 pairs = zip(step.requests, draft.tokens.tolist(), strict=True)
                 draft = draft.cut([completion.up_to_stop(row) for (_, completion), row in pairs])
             request_ids = [request_id for request_id, _ in step.requests]
@@ -154,10 +160,11 @@ class RunningBatch:
         for low in range(0, len(anchors), size):
             high = min(low + size, len(anchors))
             target_probs = self.sampler.probs(target_logits[first_row[low] : first_row[high]])
-            verdicts.append(
-                torch.stack(verify(draft.part(slice(low, high)), target_probs, self.sampler))
-            )
+            verdict = self.verifier(draft.part(slice(low, high)), target_probs, self.sampler)
+            verdicts.append(torch.stack([torch.as_tensor(part).long() for part in verdict]))
         accepted, next_tokens = self.sampler.fetch(torch.cat(verdicts, 1))[0].tolist()
+        if not all(0 <= n <= length for n, length in zip(accepted, draft.lengths, strict=True)):
+            raise DSparkError(f"The verifier accepted {accepted} of {draft.lengths} guesses.")
         logits = [] if draft.confidence_logits is None else draft.confidence_logits.tolist()
         return list(zip(guesses, accepted, next_tokens, logits or [()] * len(guesses), strict=True))
 
@@ -182,6 +189,8 @@ class RunningBatch:
             if completion.finish_reason:
                 del self.running[row]
                 self.cache.rollback(0, row)
+                if self.drafter is not None:
+                    self.drafter.forget(self.draft_cache, row)
             else:
                 self.cache.rollback(len(completion.prompt_ids) + len(completion.token_ids) - 1, row)
 

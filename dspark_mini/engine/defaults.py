@@ -1,12 +1,14 @@
 """The schedulers that have names, set up for a target and a drafter."""
 
 import numpy as np
+import torch
 
 from dspark_mini.calibration import Calibration
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.profile import cost_table
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
+from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.scheduling.early_exit import EarlyExit
 from dspark_mini.scheduling.online import OnlineScheduler
@@ -15,6 +17,17 @@ from dspark_mini.scheduling.protocol import Scheduler
 from dspark_mini.scheduling.static import FixedLength
 
 NAMES = ("fixed", "prefix", "async", "online")
+
+
+@torch.inference_mode()
+def has_confidence(drafter: Drafter, target: Target) -> bool:
+    """Whether the engine gets confidences: from a calibration, or as a trial draft shows."""
+    if drafter.calibration is not None:
+        return True
+    cache = drafter.new_cache(2 + drafter.block_size, 1)
+    drafter.observe(cache, target.read([0], None, drafter.feature_layers))
+    draft = drafter.draft(cache, {0: [0, 0]}, Sampler(seed=0, device=target.device))
+    return draft.confidence_logits is not None
 
 
 def make_scheduler(
@@ -29,16 +42,17 @@ def make_scheduler(
         return choice
     if choice is not None and choice not in NAMES:
         raise DSparkError(f"scheduler must be {', '.join(NAMES)} or a Scheduler, got {choice!r}.")
-    confident = getattr(drafter, "has_confidence", False)
-    if drafter is None or choice == "fixed" or (choice is None and not confident):
+    if drafter is None or choice == "fixed":
         return FixedLength()
-    if not confident:
+    if not has_confidence(drafter, target):
+        if choice is None:
+            return FixedLength()
         raise DSparkError(
             f"The {choice} scheduler needs a drafter with a confidence head or a calibration."
         )
 
     costs = cost_table(target, drafter, graphs=graphs)
-    calibration = getattr(drafter, "calibration", None) or Calibration.guessed(drafter.block_size)
+    calibration = drafter.calibration or Calibration.guessed(drafter.block_size)
     if choice == "async":
         return AsyncScheduler(costs, calibration.rates)
     if choice == "prefix":

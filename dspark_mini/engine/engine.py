@@ -7,7 +7,7 @@ import torch
 
 from dspark_mini.completion import Completion
 from dspark_mini.decode import begin, finish
-from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.drafters.protocol import Drafter, checked_drafter
 from dspark_mini.engine.batch import Request, RunningBatch
 from dspark_mini.engine.defaults import make_scheduler
 from dspark_mini.errors import DSparkError, require_integer
@@ -15,6 +15,7 @@ from dspark_mini.model.graphs import power_of_two
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import Scheduler
+from dspark_mini.verify import Verifier, verify
 
 #: Fewer than ``max_batch`` requests run at once if their cache would be larger than this or, on a
 #: GPU, than half of its free memory.
@@ -35,6 +36,8 @@ class Engine:
         max_batch: The most requests that are decoded at once.
         graphs: Pad each pass to one of a few sizes and, on a GPU, replay it as a CUDA graph. The
             engine then keeps its cache between calls. Check it first with ``dspark check-cuda``.
+        verifier: Accepts and corrects each draft. With one of your own, the output is only as exact
+            as it is.
     """
 
     def __init__(
@@ -44,20 +47,15 @@ class Engine:
         scheduler: str | Scheduler | None = None,
         max_batch: int = 32,
         graphs: bool = False,
+        verifier: Verifier = verify,
     ) -> None:
         require_integer("max_batch", max_batch, 1)
-        if drafter is not None and not hasattr(drafter, "draft"):
-            raise DSparkError(f"{drafter!r} is not a drafter: make one with load_drafter.")
-        made_for = getattr(drafter, "target", target)
-        if (made_for.fingerprint, made_for.dtype, made_for.device) != (
-            target.fingerprint,
-            target.dtype,
-            target.device,
-        ):
-            raise DSparkError(f"The drafter was loaded for another target, {made_for}.")
+        if not callable(verifier):
+            raise DSparkError(f"verifier must be a function like verify, got {verifier!r}.")
+        drafter = None if drafter is None else checked_drafter(drafter, target)
         self.target, self.drafter, self.max_batch = target, drafter, max_batch
         self.scheduler = make_scheduler(scheduler, target, drafter, graphs)
-        self.graphs = graphs
+        self.graphs, self.verifier = graphs, verifier
         self._spare: RunningBatch | None = None
 
     def generate(
@@ -139,7 +137,9 @@ class Engine:
         if spare and spare.rows == rows and spare.cache.capacity == capacity:
             spare.restart(self.scheduler, sampler)
             return spare
-        batch = RunningBatch(self.target, self.drafter, self.scheduler, sampler, rows, capacity)
+        batch = RunningBatch(
+            self.target, self.drafter, self.scheduler, sampler, rows, capacity, self.verifier
+        )
         if self.graphs:
             batch.use_graphs()
         return batch

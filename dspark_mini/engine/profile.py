@@ -60,13 +60,11 @@ def table_path(target: Target, drafter: Drafter, graphs: bool = False) -> Path:
 
 def _identity(target: Target, drafter: Drafter, graphs: bool) -> dict[str, Any]:
     """All that the time depends on. A drafter's shape matters, and its values do not."""
-    weights = drafter.model.state_dict() if hasattr(drafter, "model") else {}
-    shapes = {name: tensor.shape for name, tensor in weights.items()}
     return {
         "hardware": describe_hardware(target.device) + ", graphs" * graphs,
         "dtype": dtype_name(target.dtype),
         "target": target.fingerprint,
-        "drafter": digest([type(drafter).__name__, drafter.block_size, shapes]),
+        "drafter": digest([type(drafter).__name__, drafter.block_size, drafter.shapes()]),
     }
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from dspark_mini.decode import begin
+from dspark_mini.drafters.dspark import BlockDrafter
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.load import LoadTest
 from dspark_mini.evaluation.speed import timed
@@ -26,7 +27,7 @@ def weight_read_seconds(target: Target) -> float:
 
 
 @torch.inference_mode()
-def drafting_seconds(drafter: Any, requests: int, context: int = 96) -> dict[str, float]:
+def drafting_seconds(drafter: BlockDrafter, requests: int, context: int = 96) -> dict[str, float]:
     """A block drafter's time to ``observe`` a round, and for all that follows the backbone."""
     target, size = drafter.target, drafter.block_size
     cache, sampler = drafter.new_cache(context + size, requests), Sampler(device=target.device)
@@ -57,8 +58,8 @@ def round_breakdown(
             batch = engine.new_batch(group, Sampler(device=target.device))
             steps.append(LoadTest(batch, list(enumerate(group))).result().steps.query("~prefill"))
         log, parts = pd.concat(steps), {"observe": 0.0, "head": 0.0}
-        if (slots := round(log.slots.median())) and hasattr(drafter, "propose"):
-            parts = drafting_seconds(drafter.shortened(slots), requests)  # type: ignore[union-attr]
+        if (slots := round(log.slots.median())) and isinstance(drafter, BlockDrafter):
+            parts = drafting_seconds(drafter.shortened(slots), requests)
         known = log[["draft_seconds", "schedule_seconds", "verify_seconds"]]
         draft, schedule, verify = known.median()
         seconds = {

@@ -16,9 +16,10 @@ from dspark_mini.calibration import (
     fit_temperatures,
     survived,
 )
-from dspark_mini.drafters.trained import TrainedDrafter
+from dspark_mini.drafters.protocol import Drafter, checked_drafter
 from dspark_mini.errors import DSparkError
 from dspark_mini.evaluation.acceptance import full_block_run
+from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
 
 MIN_ROUNDS = 100
@@ -47,7 +48,7 @@ class Rounds:
         return (self.logits / torch.tensor(temperatures)).sigmoid()
 
 
-def replay_of(drafter: TrainedDrafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
+def replay_of(drafter: Drafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
     """What the simulator replays: the drafter's calibrated confidences, and the accepted counts."""
     calibration = drafter.calibration or Calibration.guessed(drafter.block_size)
     if rounds.logits is None:
@@ -56,21 +57,28 @@ def replay_of(drafter: TrainedDrafter, rounds: Rounds) -> tuple[np.ndarray, np.n
 
 
 def record_rounds(
-    drafter: TrainedDrafter,
+    drafter: Drafter,
     prompts: Sequence[Prompt],
     max_new_tokens: int = 128,
     temperature: float = 0.7,
     seed: int = 0,
     progress: bool = False,
+    target: Target | None = None,
 ) -> Rounds:
-    """Decode ``prompts`` without calibration. Rounds that a stop token cut short are left out."""
-    raw, size = drafter.calibrated(None), drafter.block_size
-    run = full_block_run(raw.target, raw, prompts, max_new_tokens, temperature, seed, progress)
+    """Decode ``prompts`` without calibration. Rounds with less than a whole block are left out.
+
+    ``target`` is needed only for a drafter that has none of its own.
+    """
+    if (target := target or drafter.target) is None:
+        raise DSparkError("This drafter has no target of its own: give one with target=.")
+    raw, size = checked_drafter(drafter, target).calibrated(None), drafter.block_size
+    run = full_block_run(target, raw, prompts, max_new_tokens, temperature, seed, progress)
     kept = [(i, r) for i, c in enumerate(run) for r in c.rounds if len(r.guesses) == size]
     if len(kept) < MIN_ROUNDS:
         raise DSparkError(f"{len(kept)} rounds are too few: give more prompts, for {MIN_ROUNDS}.")
     accepted = torch.tensor([r.accepted for _, r in kept])
-    logits = torch.tensor([r.confidence_logits for _, r in kept]) if raw.has_confidence else None
+    found = torch.tensor([r.confidence_logits for _, r in kept])
+    logits = found if found.numel() else None
     return Rounds(logits, accepted, survived(accepted, size), torch.tensor([i for i, _ in kept]))
 
 

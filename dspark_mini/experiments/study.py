@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dspark_mini.drafters.loading import load_drafter
+from dspark_mini.drafters.trained import TrainedDrafter
 from dspark_mini.model.device import describe_hardware
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
@@ -54,7 +55,7 @@ class Study:
         if name not in self._drafters:
             drafter: Any = load_drafter(name, self.target)
             self._drafters[name] = drafter
-            if hasattr(drafter, "model"):
+            if isinstance(drafter, TrainedDrafter):
                 self._weights[name] = drafter.model.backbone.fc.weight[0].tolist()
         return self._drafters[name]
 

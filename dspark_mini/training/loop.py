@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from dspark_mini.training.features import Example, Examples, collate
 from dspark_mini.training.forward import draft_logits, packed_hidden, target_probs
 from dspark_mini.training.losses import draft_losses
 from dspark_mini.training.optimizer import Optimizer, batch_indices, seeded
-from dspark_mini.training.recipe import Recipe
+from dspark_mini.training.recipe import TERMS, Recipe
 from dspark_mini.training.start import feature_scale
 from dspark_mini.training.unroll import unrolled_hidden
 
@@ -79,7 +79,8 @@ def train(
         recipe: The optimiser, the batch and the losses.
         steps: The number of updates.
         seed: Fixes the order of examples and the anchors.
-        losses: Scores one batch. Left out, it is the usual one for the kind of model.
+        losses: Scores one batch. Left out, it is the usual one for the kind of model. The recipe
+            weighs the terms that it knows, and any other term is added as it is.
         checkpoint: A file to save to as training goes, and to resume from if it exists.
         progress: Whether to show a bar.
 
@@ -90,12 +91,13 @@ def train(
     if not len(examples):
         raise DSparkError("There are no examples to train on.")
     usual: Any = eagle_losses if model.config.autoregressive else batch_losses
-    device, scale = model.target.device, feature_scale(examples).to(model.target.device)
-    optimizer = Optimizer(model, recipe, steps, model.target.dtype)
+    device, reader = model.target.device, model.feature_matrix()
+    scale = torch.ones((), device=device) if reader is None else feature_scale(examples).to(device)
+    optimizer = Optimizer(model, recipe, steps, model.target.dtype, model.inner_matrices())
     logits_each = recipe.anchors * model.config.block_size * len(model.vocabulary)
     micro_size = max(1, MICRO_BATCH_LOGITS[device.type] // logits_each)
 
-    with _rescaled(model.backbone.fc.weight, scale):
+    with nullcontext() if reader is None else _rescaled(reader, scale):
         for step in optimizer.run(checkpoint, progress):
             chosen = [
                 examples[i] for i in batch_indices(len(examples), recipe.batch_size, step, seed)
@@ -110,15 +112,24 @@ def train(
                 slots = draw_slots(batch, anchors, block_size, generator)
                 with optimizer.autocast():
                     terms = (losses or usual)(model, batch, slots, recipe.temperature)
-                used = [
-                    weight * terms[name] for name, weight in coefficients.items() if name in terms
-                ]
-                terms["loss"], share = torch.stack(used).sum(), len(batch.tokens) / len(chosen)
+                terms["loss"], share = _total(terms, coefficients), len(batch.tokens) / len(chosen)
                 optimizer.backward(terms["loss"] * share)
                 for name, value in terms.items():
                     report[name] += value.item() * share
             optimizer.step(dict(report))
     return optimizer.history
+
+
+def _total(terms: dict[str, Tensor], coefficients: dict[str, float]) -> Tensor:
+    """The loss to train on. A term with no gradient, such as an accuracy, is only reported."""
+    weights = {name: coefficients.get(name, float(name not in TERMS)) for name in terms}
+    used = [w * terms[name] for name, w in weights.items() if w and terms[name].requires_grad]
+    if not used:
+        raise DSparkError(
+            f"Nothing to train on: of the terms {list(terms)}, none has both a gradient and a "
+            f"weight. At this step the recipe's weights are {coefficients}."
+        )
+    return torch.stack(used).sum()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Muon and AdamW side by side, with state that can be saved as safetensors and resumed."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -24,23 +24,29 @@ class Optimizer:
         recipe: The optimisers and the learning rate.
         steps: The length of the run.
         dtype: The precision of the forward pass. float16 turns on loss scaling.
+        matrices: The weights that get Muon, if the recipe uses it.
 
     Attributes:
         history: The numbers reported at each step so far, and the ``seconds`` that it took.
     """
 
-    def __init__(self, model: nn.Module, recipe: Recipe, steps: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        steps: int,
+        dtype: torch.dtype,
+        matrices: Sequence[Tensor],
+    ) -> None:
         self.model, self.recipe, self.steps, self.dtype = model, recipe, steps, dtype
         self.history: list[dict[str, float]] = []
         self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self.device = next(model.parameters()).device
         self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
-        for name, weight in self.weights.items():
-            inner = weight.ndim == 2 and ("layers." in name or "fc." in name)
-            (matrices if recipe.muon and inner else others).append(weight)
+        inner = {id(weight) for weight in matrices if recipe.muon}
+        matrices = [weight for weight in self.weights.values() if id(weight) in inner]
+        others = [weight for weight in self.weights.values() if id(weight) not in inner]
         self.parts: list[torch.optim.Optimizer] = []
         if matrices:
             self.parts.append(Muon(matrices, recipe.weight_decay, dtype))

@@ -91,7 +91,8 @@ def pretrain_mini(
         for part in (texts, held_out)
     )
     network = _new_network().to(device)
-    optimizer = Optimizer(network, RECIPE, steps, choose_dtype(None, device))
+    matrices = [weight for weight in network.layers.parameters() if weight.ndim == 2]
+    optimizer = Optimizer(network, RECIPE, steps, choose_dtype(None, device), matrices)
     checkpoint = home() / "runs" / f"{digest([list(texts), steps])}.safetensors"
     for step in optimizer.run(checkpoint, progress):
         chosen = batch_indices(len(train_set), RECIPE.batch_size, step, seed=0)

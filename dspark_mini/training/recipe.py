@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from dspark_mini.drafters.kinds import named_kind
 from dspark_mini.errors import DSparkError, require_integer
+
+TERMS = ("ce", "soft_ce", "l1", "confidence")  #: The losses that a recipe weighs.
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,4 @@ def named_recipe(name: str, kind: str) -> Recipe:
     if name not in ("small", "paper"):
         raise DSparkError(f"The recipe must be small or paper, got {name!r}.")
     recipe = SMALL_BUDGET if name == "small" else PAPER
-    if kind == "eagle3":  # the paper's trains on the soft cross-entropy throughout
-        return replace(recipe, layers=1, soft_share=recipe.soft_share if name == "small" else 1)
-    if kind == "dflash" and name == "paper":  # and its DFlash on cross-entropy alone
-        return replace(recipe, l1_weight=0)
-    return recipe
+    return replace(recipe, **named_kind(kind).recipes.get(name, {}))

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from dspark_mini.drafters.checkpoint import blank_model
 from dspark_mini.drafters.config import DraftConfig
-from dspark_mini.drafters.loading import TRAINED
+from dspark_mini.drafters.kinds import named_kind
 from dspark_mini.drafters.trained import DrafterWeights
-from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.training.features import Example, Examples
 from dspark_mini.training.recipe import Recipe
@@ -23,10 +22,9 @@ def draft_config(
     kind: str, target: Target, recipe: Recipe, block_size: int = 7, head: str = "vanilla"
 ) -> DraftConfig:
     """The shape that ``recipe`` gives a kind of drafter. Only ``"dspark"`` uses ``head``."""
-    if kind not in TRAINED:
-        raise DSparkError(f"Only {', '.join(TRAINED)} can be trained, not {kind!r}.")
-    heads = {"head": head, "rank": recipe.rank, "confidence": True} if kind == "dspark" else {}
-    options = {"block_size": block_size, "autoregressive": kind == "eagle3", **heads}
+    options = {"block_size": block_size, **named_kind(kind).options}
+    if "head" in options:
+        options |= {"head": head, "rank": recipe.rank}
     return DraftConfig.for_target(target.config, recipe.layers, recipe.feature_depths, **options)
 
 

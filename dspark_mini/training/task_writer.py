@@ -1,4 +1,4 @@
-"""Prompts that bring material to work on, cut from responses that the target has already written."""
+"""Prompts that bring material to work on, cut from responses that the target has written."""
 
 import random
 import re
