@@ -5,8 +5,8 @@ NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
-.PHONY: test-chapters
-.PHONY: sync wheel students address
+.PHONY: test-chapters test-lab
+.PHONY: lab sync wheel students address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
 book: .venv/installed
@@ -15,6 +15,10 @@ ifdef TARGET
 	$(BIN)/python -m tools.notebooks
 endif
 	$(BIN)/jupyter-book build . --all -W --keep-going
+
+# Open the notebooks in JupyterLab. DIR=folder opens another folder, such as a handout.
+lab: .venv/installed
+	cd "$(or $(DIR),book)" && "$(CURDIR)/$(BIN)/jupyter" lab
 
 # Everything that needs no network. The models are tiny, so two workers of one thread are fastest.
 test: lint
@@ -34,7 +38,11 @@ lint-workflows:
 
 # Open the built pages in Chromium, which must be on the PATH.
 test-book: book
-	$(BIN)/pytest -q -m browser
+	$(BIN)/pytest -q -m browser tests/test_pages.py
+
+# Run a chapter and the playground in a real JupyterLab, likewise.
+test-lab: .venv/installed
+	$(BIN)/pytest -q -m browser tests/test_jupyterlab.py
 
 # Compare with transformers on smollm2-135m, which is downloaded.
 test-download: .venv/installed

@@ -1,23 +1,15 @@
 """The built book, in Chromium. Run by ``make test-book``."""
 
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+
+from tests.browsing import chromium
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted([*ROOT.glob("book/*.ipynb"), *ROOT.glob("book/reference/*.md")])
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 pytestmark = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "These tests need chromium on the PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+browser = pytest.fixture(chromium, scope="module")
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
