@@ -5,8 +5,8 @@ NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
-.PHONY: test-chapters test-lab
-.PHONY: lab sync wheel students address
+.PHONY: test-chapters test-lab test-marking
+.PHONY: lab sync wheel students marks address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
 book: .venv/installed
@@ -44,6 +44,10 @@ test-book: book
 test-lab: .venv/installed
 	$(BIN)/pytest -q -m browser tests/test_jupyterlab.py
 
+# Mark a made-up class with nbgrader.
+test-marking: .venv/installed
+	$(BIN)/pytest -q -n 2 -m marking tests/test_marking.py
+
 # Compare with transformers on smollm2-135m, which is downloaded.
 test-download: .venv/installed
 	$(BIN)/pytest -q -m download
@@ -76,9 +80,15 @@ wheel: .venv/installed
 	rm -f dist/dspark_mini-*.whl
 	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
 
-# Write the notebooks without their solutions, into the new folder OUT.
+# Write the build-it-yourself edition into the new folder OUT.
 students: .venv/installed
 	$(BIN)/python -m tools.students "$(or $(OUT),dist/students)"
+
+# Run the students' code in SUBMISSIONS, and write OUT/marks.csv. CHAPTERS="1 2 3" picks some.
+marks: .venv/installed
+	$(if $(SUBMISSIONS),,$(error Say which folder to mark: make marks SUBMISSIONS=folder))
+	$(BIN)/python -m tools.marking "$(SUBMISSIONS)" "$(or $(OUT),dist/marks)" \
+		--chapters $(CHAPTERS) $(if $(LIMIT),--seconds $(LIMIT))
 
 # Point the Colab buttons and the setup cells at URL, a GitHub repository, and its BRANCH.
 address: .venv/installed

@@ -1,5 +1,6 @@
 """Student notebooks, and the running times in the teaching guide."""
 
+import inspect
 import subprocess
 import sys
 
@@ -11,9 +12,10 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from tools import ROOT
 from tools.chapter_times import END, GUIDE, START, TIMES, guide_text, markdown_table, measure
-from tools.notebooks import CHAPTERS, sync
+from tools.notebooks import CHAPTERS, sync, task_of
+from tools.questions import chapter_of, questions
 from tools.setup_cell import tagged
-from tools.students import write_students
+from tools.students import NO_ANSWER, write_students
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +26,36 @@ def students(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
-def test_students_get_everything_but_solutions_and_outputs(students, path):
+def test_students_get_stubs_and_no_solutions_or_outputs(students, path):
     ours, theirs = nbformat.read(path, 4), nbformat.read(students / path.name, 4)
     nbformat.validate(theirs)
-    wanted = [cell.source for cell in ours.cells if not tagged(cell, "solution")]
-    assert [cell.source for cell in theirs.cells] == wanted
+    kept = [cell for cell in ours.cells if not tagged(cell, "solution")]
+    wanted = [task.stub if (task := task_of(cell)) else cell.source for cell in kept]
+    added = ("about-", "written_", "how-to-work")
+    assert [cell.source for cell in theirs.cells if not cell.id.startswith(added)] == wanted
     assert not any(cell.get("outputs") for cell in theirs.cells)
+
+    text = "\n".join(cell.source for cell in theirs.cells)
+    for task in filter(None, map(task_of, ours.cells)):
+        assert all(f"</summary>\n\n{hint}\n\n</details>" in text for hint in task.hints)
+        assert inspect.getsource(task.reference).strip() not in text
+    for question in questions(ours, chapter_of(path)):
+        assert question.task or question.reference[:80] not in text
+
+
+@pytest.mark.parametrize("path", list(filter(chapter_of, CHAPTERS)), ids=lambda path: path.stem)
+def test_each_written_question_has_an_answer_cell_and_a_reference(students, path):
+    number, cells = chapter_of(path), nbformat.read(students / path.name, 4).cells
+    written = [q for q in questions(nbformat.read(path, 4), number) if not q.task]
+    assert [(q.name, q.points) for q in written] == [
+        (f"written_{number}_1", 2),
+        (f"written_{number}_3", 4),
+    ]
+    ids = [cell.id for cell in cells]
+    for question in written:
+        assert question.reference and "<details>" not in question.reference
+        assert question.text in cells[ids.index(f"about-{question.name}") - 1].source
+        assert cells[ids.index(question.name)].source == NO_ANSWER
 
 
 def test_no_student_cell_needs_a_name_from_a_solution(students):
@@ -37,12 +63,15 @@ def test_no_student_cell_needs_a_name_from_a_solution(students):
     subprocess.run([sys.executable, "-m", "ruff", *undefined_names], check=True)
 
 
-def test_a_student_notebook_runs_and_can_be_timed(students, monkeypatch):
+@pytest.mark.parametrize("name", ["02_exact_guessing.ipynb", "09_scheduling.ipynb"])
+def test_run_all_works_with_nothing_answered(students, monkeypatch, name):
     monkeypatch.setenv("DSPARK_TARGET", "qwen3-mini")
-    notebook = nbformat.read(students / "03_collisions.ipynb", 4)
+    notebook = nbformat.read(students / name, 4)
     NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=students)
-    printed = [o.get("text") for cell in notebook.cells for o in cell.get("outputs", [])]
-    assert "Not attempted yet.\n" in printed and "Correct.\n" not in printed
+    checks = [cell for cell in notebook.cells if tagged(cell, "check")]
+    printed = ["".join(output.text for output in cell.outputs) for cell in checks]
+    assert len(printed) > 1 and all("not attempted yet" in text for text in printed)
+    assert "the library's code" in printed[0]
     assert measure(notebook)["target"] == "qwen3-mini"
 
 

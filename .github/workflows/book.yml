@@ -35,6 +35,7 @@ jobs:
           .venv/bin/python -m pip install --no-deps \
             --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' requirements.txt)"
       - run: make test
+      - run: make test-marking
       - run: make test-package
       - run: make book
       - uses: actions/upload-pages-artifact@v4
