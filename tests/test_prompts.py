@@ -28,6 +28,9 @@ FILES = {
     "g.csv": '"prompt"\t"id"\nCafé, 你好\t1\n"Two"\t2\n',
     "h.tsv": "prompt\nCafé, 你好\nTwo\n",
     "i.json": '[\n{"prompt": "Café, 你好"},\n"Two"\n]',
+    "k.json": '```json\n{"prompt": "Café, 你好"}\n{"prompt": "Two"}\n```',
+    "l.jsonl": '["Café, 你好", {"prompt": "Two"}]',
+    "m.csv": "```csv\nprompt\nCafé, 你好\nTwo\n```\n",
     "j.csv": 'id, prompt\n1, "Café, 你好"\n2, Two\n',
 }
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": " Hi "}
@@ -54,7 +57,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
         ("p.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "image"),
         pytest.param("p.jsonl", b"\n" + b"[" * 100_000, "line 2 is nested too deeply", id="deep"),
         ("p.json", b'["a", 7]', "item 2 has no text"),
-        ("p.json", b'"a"\n"b"', "line 2.*jsonl"),
+        ("p.json", b'\n["a",\n"b",]', "line 3 is not valid JSON"),
         ("p.jsonl.xz", lzma.compress(b'"a"')[:-9], "ended"),
         ("p.csv", b"id;question\n1;a", "no row names a 'prompt' column"),
         ("p.csv", b"prompt,Prompt\na,b", "two columns"),
@@ -77,7 +80,7 @@ def test_a_conversation_is_kept_up_to_its_last_user_turn(tmp_path):
     messages = [*CHAT[:-1], {"role": "user", "content": parts}, CALL]
     rows = [
         {"messages": messages},
-        {"prompt": messages},
+        {"prompt": [dict(reversed(message.items())) for message in messages]},
         {"prompt": "Hi", "messages": messages},
         {"system": "Be brief.", "messages": messages[1:]},
     ]
@@ -109,6 +112,11 @@ def test_files_of_one_name_are_different_domains(tmp_path):
         (tmp_path / name).write_text("prompt\nHi" if name.endswith("csv") else "Hi")
     prompts = read_prompt_files(tmp_path / name for name in names)
     assert [prompt.domain for prompt in prompts] == ["a/test", "b/test.txt", "b/test.csv", "other"]
+
+
+def test_a_domain_is_one_however_its_accents_are_stored(tmp_path):
+    (tmp_path / "p.csv").write_bytes("domain,prompt\ncaf\xe9,a\ncafe\u0301,b".encode())
+    assert {prompt.domain for prompt in read_prompts(tmp_path / "p.csv")} == {"caf\xe9"}
 
 
 def test_long_cells_are_read_in_little_more_memory_than_the_file(tmp_path):

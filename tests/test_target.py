@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -14,13 +15,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from dspark_mini import DSparkError, Engine, load_target
+from dspark_mini import DSparkError, Engine, load_drafter, load_target
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.device import choose_dtype
 from dspark_mini.model.layer import RMSNorm, _frequencies
 from dspark_mini.model.linear import NarrowLinear, frozen_linear, packed
 from dspark_mini.model.reference import reference_generate, reference_model
 from dspark_mini.model.synthetic import random_target
+from dspark_mini.prompts import shipped_prompts
+from dspark_mini.training.pipeline import train_drafter
+from dspark_mini.training.recipe import SMALL_BUDGET
+from dspark_mini.training.start import draft_config
 
 CONFIG = json.loads((PARITY / "target" / "config.json").read_text())
 
@@ -85,6 +90,24 @@ def test_logits_and_features_match_transformers(family, tied, tmp_path):
     )
     assert target.num_parameters == model.num_parameters()
     assert ModelConfig.from_dict(target.config.to_dict()) == target.config
+
+
+@pytest.mark.parametrize(
+    "family, kind", [("Llama 3.2", "dspark"), ("Qwen2.5", "eagle3"), ("YaRN", "dflash")]
+)
+def test_each_family_gets_a_drafter_that_reloads(mini, tmp_path, family, kind):
+    save_random_model(tmp_path, family, vocab_size=mini.config.vocab_size)
+    for file in mini.tokenizer.folder.glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    target = load_target(tmp_path, "cpu", "float32")
+    recipe = replace(SMALL_BUDGET, layers=1, batch_size=4, anchors=4, rank=8)
+    config, prompts = draft_config(kind, target, recipe), shipped_prompts("train", 1)[:3]
+    train_drafter(target, config, prompts, recipe, tmp_path / "drafter", 2, 16)
+    drafter = load_drafter(tmp_path / "drafter", target)
+    assert drafter.model.config.stack.rope_scaling == target.config.rope_scaling
+    engines = [Engine(target), Engine(target, drafter, "fixed")]
+    [plain], [drafted] = (engine.generate(["Hi"], 12, temperature=0) for engine in engines)
+    assert drafted.token_ids == plain.token_ids and max(drafted.verified_lengths) > 0
 
 
 @pytest.mark.parametrize("names", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])

@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import sys
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -92,8 +93,9 @@ def _prompt(place: str, record: Any, default_domain: str) -> Prompt:
     if isinstance(record, dict):
         fields = {key.strip().lower(): value for key, value in record.items()}
     domain = "" if fields.get("domain") is None else str(fields["domain"]).strip()
+    domain = sys.intern(unicodedata.normalize("NFC", domain or default_domain))  # one é, not two
     try:
-        prompt = Prompt.of(_content(fields), sys.intern(domain or default_domain))
+        prompt = Prompt.of(_content(fields), domain)
     except DSparkError as error:
         raise DSparkError(f"{place}: {error}") from None
     if not (prompt.text or prompt.conversation):

@@ -81,7 +81,8 @@ def _message(number: int, message: Any) -> dict[str, Any]:
             text = ""
         case _:
             raise DSparkError(f"Message {number} needs a 'role' and a 'content', both text.")
-    return {**message, "role": role.strip().lower(), "content": text}
+    others = sorted(message.keys() - {"role", "content"}, key=str)  # so equal messages look equal
+    return {"role": role.strip().lower(), "content": text} | {key: message[key] for key in others}
 
 
 def _part(number: int, part: Any) -> str:

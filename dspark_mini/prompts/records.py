@@ -1,8 +1,10 @@
 """The records of a text, JSON or table file, read one at a time so that memory stays small."""
 
 import csv
+import io
 import json
 import lzma
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -12,8 +14,9 @@ from typing import IO, Any
 from dspark_mini.errors import DSparkError
 
 MAX_FILE = 2**30  #: The most characters in a file, after any decompression.
-MAX_RECORD = 2**25  #: The most characters in what is parsed at once: a line, a cell, a JSON file.
+MAX_RECORD = 2**25  #: The most characters in what is parsed at once: a line, a cell, a JSON list.
 _SEPARATORS = ",;\t|"
+_BLANK = re.compile(r"\s*(?:```\w*\s*)?")  #: Nothing, or the fence around text from a chat window.
 
 #: Each record's place in its file, such as ``"line 3"``, and its fields or its bare prompt.
 Records = Iterator[tuple[str, Any]]
@@ -47,27 +50,28 @@ def checked_lines(file: IO[str]) -> Iterator[str]:
 
 def text_records(lines: Iterator[str]) -> Records:
     """Each line that is not blank."""
-    return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+    return ((f"line {n}", line) for n, line in enumerate(lines, 1) if not _BLANK.fullmatch(line))
 
 
-def json_line_records(lines: Iterator[str]) -> Records:
-    """A JSON value on each line."""
+def json_records(lines: Iterator[str]) -> Records:
+    """The items of one JSON list, or else a value on each line. Both go by either ending."""
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line.lstrip().startswith("["):
+            items = _parse(_joined(chain([line], lines)), number)
+            yield from ((f"item {index}", item) for index, item in enumerate(items, 1))
+        elif not _BLANK.fullmatch(line):
             yield f"line {number}", _parse(line.strip(), number)
 
 
-def json_list_records(lines: Iterator[str]) -> Records:
-    """The items of one JSON list."""
-    text = ""
+def _joined(lines: Iterator[str]) -> str:
+    text = io.StringIO()
     for line in lines:
-        text += line
-        if len(text) > MAX_RECORD:
-            raise DSparkError(f"it is over the limit of {MAX_RECORD:,} characters. Use .jsonl.")
-    items = _parse(text, 1) if text.strip() else []
-    if not isinstance(items, list):
-        raise DSparkError("a .json file must hold one list of prompts.")
-    return ((f"item {number}", item) for number, item in enumerate(items, 1))
+        text.write("\n" if _BLANK.fullmatch(line) else line)
+        if text.tell() > MAX_RECORD:
+            raise DSparkError(
+                f"its list is over the limit of {MAX_RECORD:,} characters. Use JSON Lines."
+            )
+    return text.getvalue()
 
 
 def _parse(text: str, first_line: int) -> Any:
@@ -75,8 +79,9 @@ def _parse(text: str, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        advice = " One value on each line is .jsonl." if error.msg == "Extra data" else ""
-        raise DSparkError(f"line {line} is not valid JSON ({error.msg}).{advice}") from None
+        raise DSparkError(
+            f"line {line} is not valid JSON ({error.msg}). Give one list, or one object a line."
+        ) from None
     except (RecursionError, ValueError):
         raise DSparkError(
             f"the JSON from line {first_line} is nested too deeply, or has too long a number."
@@ -129,7 +134,7 @@ def _rows(lines: Iterator[str], separator: str, above: int) -> Records:
                 raise csv.Error(
                     f"more cells than columns; put quotes around text with {separator!r}"
                 )
-            if "".join(row).strip().strip(_SEPARATORS) and _names(row) != header:
+            if not _BLANK.fullmatch("".join(row).strip(_SEPARATORS)) and _names(row) != header:
                 yield f"line {start}", dict(zip(header, row, strict=False))
             start = above + reader.line_num + 1
     except csv.Error as error:
@@ -141,8 +146,8 @@ def _rows(lines: Iterator[str], separator: str, above: int) -> Records:
 
 #: The reader for each file ending.
 READERS: dict[str, Callable[[Iterator[str]], Records]] = {
-    ".jsonl": json_line_records,
-    ".json": json_list_records,
+    ".jsonl": json_records,
+    ".json": json_records,
     ".csv": table_records,
     ".tsv": table_records,
     ".txt": text_records,
