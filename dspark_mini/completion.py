@@ -35,7 +35,7 @@ class Completion:
         max_new_tokens: The limit on ``token_ids``.
         stop_token_ids: The tokens that end the response.
         token_ids: The new tokens, a final stop token included.
-        text: The new tokens as text, set when finished. Empty if the target has no tokenizer.
+        text: The new tokens as text. Empty if the target has no tokenizer.
         finish_reason: ``"stop"`` or ``"length"``, or ``None`` while it is growing.
         fates: How each of ``token_ids`` came about.
         rounds: Every round. The first token comes from reading the prompt and is in none.

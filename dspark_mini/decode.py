@@ -8,13 +8,17 @@ from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.target import Target
+from dspark_mini.prompts import Content, Prompt
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import verify
+
+#: Text, a list of messages, a :class:`.Prompt` or token ids.
+AnyPrompt = Prompt | Content | Sequence[int]
 
 
 def begin(
     target: Target,
-    prompt: str | Sequence[int],
+    prompt: AnyPrompt,
     max_new_tokens: int,
     stop_token_ids: Sequence[int] | None = None,
 ) -> Completion:
@@ -32,9 +36,10 @@ def begin(
 
 
 def finish(target: Target, completion: Completion) -> Completion:
-    """Fill in the text of a finished completion."""
-    if target.tokenizer.exists:
-        completion.text = target.tokenizer.decode(completion.token_ids)
+    """Fill in the text of a completion: all of it if it is finished, or else the text so far."""
+    if (tokenizer := target.tokenizer).exists:
+        decode = tokenizer.decode if completion.finish_reason else tokenizer.text_so_far
+        completion.text = decode(completion.token_ids)
     return completion
 
 

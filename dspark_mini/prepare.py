@@ -112,7 +112,7 @@ def _time_responses(
 ) -> tuple[list[Response], float]:
     """A few responses, stretched to full length, and the seconds that one takes in a batch."""
     start, engine, begun = time.monotonic(), Engine(target, max_batch=BATCH), {}
-    for index, completion in engine.stream([p.text for p in prompts], RESPONSE_TOKENS, 0.7, 20):
+    for index, completion in engine.stream(prompts, RESPONSE_TOKENS, 0.7, 20, seed=0):
         begun[index] = completion.token_ids
         if time.monotonic() - start > limit and len(completion.token_ids) > 8:
             break

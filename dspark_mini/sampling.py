@@ -1,6 +1,7 @@
 """From logits to tokens: temperature, top-k, top-p and the random draw."""
 
 import math
+import secrets
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -14,6 +15,11 @@ GROUP = 128  #: Vocabularies are usually padded to a multiple of this.
 _BROKEN = "Cannot sample: the logits hold NaN or infinity. Try float32."
 
 
+def new_seed() -> int:
+    """A seed from the operating system, which no other seed or global setting affects."""
+    return secrets.randbits(32)
+
+
 @dataclass
 class Sampler:
     """Sampling options, with the meaning they have in transformers, and one stream of randomness.
@@ -21,8 +27,10 @@ class Sampler:
     Args:
         temperature: Divides the logits. 0 is greedy.
         top_k: Keep the ``top_k`` most likely tokens, and any that tie with the last of them.
-        top_p: Then keep the most likely tokens until their probability reaches ``top_p``.
-        seed: Starts the random stream. ``None`` gives a fresh one each time.
+            0 keeps all.
+        top_p: Then keep the most likely tokens until their probability reaches ``top_p``. Of
+            tokens that tie, the lowest id comes first.
+        seed: Starts the random stream. Left out, it is independent of every other.
         device: Where the logits will be.
         lazy: Never wait for the device. Broken logits are then reported by :meth:`fetch`.
             The engine turns this on for a GPU.
@@ -31,7 +39,7 @@ class Sampler:
     temperature: float = 0.7
     top_k: int | None = None
     top_p: float | None = None
-    seed: int | None = 0
+    seed: int | None = None
     device: torch.device | str = "cpu"
     lazy: bool = False
     generator: torch.Generator = field(init=False, repr=False)
@@ -41,16 +49,14 @@ class Sampler:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise DSparkError(f"temperature must be 0 or more, got {self.temperature!r}.")
         if self.top_k is not None:
-            require_integer("top_k", self.top_k, 1)
+            require_integer("top_k", self.top_k, 0)
         if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise DSparkError(f"top_p must be above 0 and at most 1, got {self.top_p!r}.")
         self.generator = torch.Generator(self.device)
         self._healthy = torch.ones((), dtype=torch.bool, device=self.device)
-        if self.seed is None:
-            self.generator.seed()
-        else:
-            require_integer("seed", self.seed, 0, 2**63 - 1)
-            self.generator.manual_seed(int(self.seed))
+        seed = new_seed() if self.seed is None else self.seed
+        require_integer("seed", seed, 0, 2**63 - 1)
+        self.generator.manual_seed(int(seed))
 
     @property
     def greedy(self) -> bool:
@@ -109,15 +115,19 @@ class Sampler:
         if self.greedy:
             best, tokens = logits.max(-1, keepdim=True)
             return best.float().softmax(-1), tokens  # 1, or NaN if the logits are broken
-        if self.top_k is not None and self.top_k < logits.shape[-1]:
+        if self.top_k and self.top_k < logits.shape[-1]:
             if self.lazy:  # counting the ties would be a read, so keep the whole row
                 logits = logits.masked_fill(
                     logits < logits.topk(self.top_k)[0][..., -1:], -math.inf
                 )
             else:
                 logits, tokens = _top_k_with_ties(logits, self.top_k)
-        if self.top_p is not None and tokens is None:
-            logits, tokens = logits.sort(dim=-1, descending=True)
+                if self.top_p is not None:  # topk leaves ties in any order
+                    tokens, order = tokens.sort(-1)
+                    logits = logits.gather(-1, order)
+        if self.top_p is not None:
+            logits, order = logits.sort(dim=-1, descending=True, stable=True)
+            tokens = order if tokens is None else tokens.gather(-1, order)
         # One copy, reused: in a large batch, fresh memory costs more than the arithmetic.
         probs = logits.detach().to(torch.float32, copy=True).contiguous().div_(self.temperature)
         torch.softmax(probs, -1, out=probs)

@@ -41,7 +41,7 @@ def test_a_perfect_head_scores_about_the_stated_noise():
 def test_a_calibration_scales_confidence_and_leaves_the_guesses_alone(mini):
     drafter = load_drafter("dspark", mini)
     scaled, raw = (
-        Engine(mini, d, "fixed").generate(["Hi"], 8)[0].rounds[0]
+        Engine(mini, d, "fixed").generate(["Hi"], 8, seed=0)[0].rounds[0]
         for d in (drafter, drafter.calibrated(None))
     )
     expected = torch.tensor(raw.confidence_logits) / torch.tensor(drafter.calibration.temperatures)

@@ -1,12 +1,16 @@
 import math
+import random
 
+import pandas as pd
 import pytest
 import torch
 from conftest import PARITY
+from scipy.stats import kstest
 
-from dspark_mini import DSparkError, Engine, load_drafter, load_target
-from dspark_mini.decode import begin, speculative_decode
+from dspark_mini import DSparkError, Engine, load_drafter, load_target, sampling
+from dspark_mini.decode import begin, plain_decode, speculative_decode
 from dspark_mini.engine import engine as engine_module
+from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.static import FixedLength, StaticThreshold
 from dspark_mini.verify import Draft
@@ -25,6 +29,51 @@ def test_seeds(tiny, tiny_dspark):
 
     assert run(1) == run(1) != run(2)
     assert run(None) != run(None)
+
+
+@pytest.mark.parametrize("call", ["generate", "stream", "sampler", "shared seed"])
+def test_unseeded_calls_are_independent_samples(tiny, monkeypatch, call):
+    monkeypatch.setattr(sampling, "secrets", entropy := random.Random(0))
+    entropy.randbits = entropy.getrandbits
+    engine, places = Engine(tiny), []
+    first_token = {
+        "generate": lambda prompt: engine.generate([prompt], 1)[0].token_ids[0],
+        "stream": lambda prompt: next(engine.stream([prompt], 1))[1].token_ids[0],
+        "sampler": lambda prompt: plain_decode(tiny, prompt, Sampler(), 1).token_ids[0],
+        "shared seed": lambda prompt: engine.generate([prompt], 1, seed=0)[0].token_ids[0],
+    }[call]
+    for prompt in ([i % 96, i // 96] for i in range(210)):
+        probs = Sampler().probs(tiny.logits(tiny.read(prompt).hidden[-1]))
+        token = first_token(prompt)
+        # A random point in the token's part of [0, 1] is uniform if the token was drawn from probs.
+        places.append(float(probs[:token].sum() + entropy.random() * probs[token]))
+    assert (kstest(places, "uniform").pvalue > 0.001) == (call != "shared seed")
+
+
+def test_conversations_columns_and_generators_are_prompts(mini):
+    talk = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    prompts = [talk, "Hi", Prompt.of(talk, "chat")]
+    for container in (list, iter, pd.Series):
+        run = Engine(mini).generate(container(prompts), 1)
+        texts = [mini.tokenizer.decode(c.prompt_ids) for c in run]
+        assert ["Be brief." in text for text in texts] == [True, False, True]
+
+
+def test_a_stream_has_the_text_so_far(mini):
+    engine = Engine(mini, load_drafter("dspark", mini), "fixed")
+    seen = [(c.text, list(c.token_ids)) for _, c in engine.stream(["Hi"], 20, temperature=0)]
+    assert len(seen) > 3 and all(text == mini.tokenizer.decode(ids) != "" for text, ids in seen)
+    assert seen[-1][0] == engine.generate(["Hi"], 20, temperature=0)[0].text
+
+
+def test_the_cache_limit_includes_the_drafters(tiny, tiny_dspark, monkeypatch):
+    monkeypatch.setattr(engine_module, "CACHE_BYTES", 10**6)
+    completions = [begin(tiny, PROMPT, 50) for _ in range(99)]
+    batch = Engine(tiny, tiny_dspark, "fixed", 99).new_batch(completions, Sampler())
+    size = sum(
+        t.nbytes for cache in (batch.cache, batch.draft_cache) for t in cache.keys + cache.values
+    )
+    assert size <= 10**6 < size * (batch.rows + 1) / batch.rows
 
 
 def test_requests_join_as_others_leave_and_come_back_in_order(tiny, tiny_dspark):
@@ -57,10 +106,10 @@ def test_verifying_a_few_requests_at_a_time_changes_nothing(tiny, tiny_dspark):
 
 def test_two_streams_of_one_engine_do_not_disturb_each_other(tiny, tiny_dspark):
     engine = Engine(tiny, tiny_dspark, "fixed")
-    paused = engine.stream([PROMPT], 20)
+    paused = engine.stream([PROMPT], 20, seed=0)
     next(paused), next(paused)
     engine.generate([[9, 9]], 20)
-    assert dict(paused)[0] == engine.generate([PROMPT], 20)[0]
+    assert dict(paused)[0] == engine.generate([PROMPT], 20, seed=0)[0]
 
 
 def test_the_target_reads_only_scheduled_tokens(tiny, tiny_dspark, monkeypatch):
@@ -71,7 +120,7 @@ def test_the_target_reads_only_scheduled_tokens(tiny, tiny_dspark, monkeypatch):
         return read(tokens, *args)
 
     monkeypatch.setattr(tiny, "read", spy)
-    Engine(tiny, tiny_dspark, FixedLength(1)).generate([PROMPT], 10)
+    Engine(tiny, tiny_dspark, FixedLength(1)).generate([PROMPT], 10, seed=0)
     assert reads[0] == len(PROMPT) and set(reads[1:]) == {2}
 
 
@@ -100,11 +149,11 @@ def test_caches_stay_fresh_through_any_pattern_of_acceptance(mini):
 
 def test_a_large_cache_means_a_smaller_batch(tiny, monkeypatch):
     monkeypatch.setattr(engine_module, "CACHE_BYTES", 1)
-    assert [index for index, _ in Engine(tiny).stream([[1], [2]], 3)] == [0, 0, 0, 1, 1, 1]
+    assert [index for index, _ in Engine(tiny).stream([[1], [2]], 3, seed=0)] == [0, 0, 0, 1, 1, 1]
 
 
 def test_a_request_may_fill_the_context_exactly(tiny, tiny_dspark):
-    assert len(Engine(tiny, tiny_dspark).generate([[1] * 250], 6)[0].token_ids) == 6
+    assert len(Engine(tiny, tiny_dspark).generate([[1] * 250], 6, seed=0)[0].token_ids) == 6
     assert Engine(tiny).generate([]) == []
 
 
@@ -118,11 +167,18 @@ def test_a_request_may_fill_the_context_exactly(tiny, tiny_dspark):
         ([[1.5]], {}, "token ids"),
         (PROMPT, {}, "token ids"),
         ("Hello", {}, "must be a list"),
+        (None, {}, "must be a list, not NoneType"),
+        ({"a": PROMPT}, {}, "must be a list, not dict"),
+        ({(1, 2), (3,)}, {}, "must be a list, not set"),
+        (pd.DataFrame({"prompt": ["Hi"]}), {}, "must be a list, not DataFrame"),
+        ([b"text"], {}, "not bytes"),
+        ([{"role": "user", "content": "Hi"}], {}, "brackets of its own"),
+        ((prompt for prompt in (PROMPT, [])), {}, "Prompt 2 of 2.*empty"),
         (["Hello"], {}, "no tokenizer"),
         ([PROMPT], {"max_new_tokens": 0}, "max_new_tokens"),
         ([PROMPT], {"temperature": -1}, "temperature"),
         ([PROMPT], {"temperature": math.nan}, "temperature"),
-        ([PROMPT], {"top_k": 0}, "top_k"),
+        ([PROMPT], {"top_k": -1}, "top_k"),
         ([PROMPT], {"top_p": 1.5}, "top_p"),
         ([PROMPT], {"seed": 0.5}, "seed"),
         ([PROMPT], {"stop_token_ids": [-1]}, "stop_token_ids"),

@@ -66,7 +66,7 @@ def test_a_round_reads_from_the_device_at_most_twice(tiny, name, options, monkey
     def reads_per_round(lazy):
         requests = [begin(tiny, prompt, 30, []) for prompt in ([1, 2, 1, 2], [3], [4, 5, 4])]
         engine = Engine(tiny, tiny_drafter(name, tiny), "fixed", graphs=True)
-        batch, counts = engine.new_batch(requests, Sampler(**options, lazy=lazy)), set()
+        batch, counts = engine.new_batch(requests, Sampler(**options, seed=0, lazy=lazy)), set()
         batch.admit(list(enumerate(requests)))
         for _ in range(4):
             with Reads(monkeypatch) as reads:
@@ -80,8 +80,7 @@ def test_a_round_reads_from_the_device_at_most_twice(tiny, name, options, monkey
 
 @given(st.integers(1, 8), st.sampled_from([None, 0.5, 0.9]), st.integers(0, 99))
 def test_lazy_filters_equal_the_usual_ones(top_k, top_p, seed):
-    logits = torch.randn(3, 12, generator=torch.Generator().manual_seed(seed))
-    logits = logits if top_p else logits.round()  # ties, which top-p may cut in either order
+    logits = torch.randn(30, 40, generator=torch.Generator().manual_seed(seed)).round()  # ties
     probs = [Sampler(0.8, top_k, top_p, lazy=lazy).probs(logits) for lazy in (True, False)]
     torch.testing.assert_close(*probs)
 
@@ -107,7 +106,7 @@ def test_padded_passes_change_nothing_and_have_few_shapes(tiny, name):
     batches = []
     for _ in range(2):
         prompts = [rng.integers(96, size=size).tolist() for size in (1, 30, 7, 18, 4, 9, 2)]
-        expected = Engine(tiny, drafter, Ragged(), max_batch=3).generate(prompts, 40, 1)
-        assert padded.generate(prompts, 40, 1) == expected
+        expected = Engine(tiny, drafter, Ragged(), max_batch=3).generate(prompts, 40, 1, seed=0)
+        assert padded.generate(prompts, 40, 1, seed=0) == expected
         batches.append(padded._spare)
     assert batches[0] is batches[1] and 0 < len(batches[0].cache.graphs.recorded) <= 16

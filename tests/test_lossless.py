@@ -51,7 +51,9 @@ def test_in_16_bits_greedy_leaves_the_float32_path_only_at_near_ties(mini):
 def sampled_fit(target, drafter, prompt, samples=4000, **options):
     """The p-value of 4-token responses against exact probabilities, and the guesses accepted."""
     exact = sequence_probabilities(target, prompt, 4, Sampler(**options))
-    completions = Engine(target, drafter, "fixed", 500).generate([prompt] * samples, 4, **options)
+    completions = Engine(target, drafter, "fixed", 500).generate(
+        [prompt] * samples, 4, seed=0, **options
+    )
     accepted = sum(c.fates.count("accepted") for c in completions)
     return goodness_of_fit([tuple(c.token_ids) for c in completions], exact), accepted
 

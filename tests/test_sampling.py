@@ -9,7 +9,7 @@ from dspark_mini.evaluation.exactness import goodness_of_fit
 from dspark_mini.sampling import Sampler
 
 
-@pytest.mark.parametrize("top_k", [None, 1, 5, 500])
+@pytest.mark.parametrize("top_k", [None, 0, 1, 5, 500])
 @pytest.mark.parametrize("top_p", [None, 0.01, 0.8, 1.0])
 def test_options_mean_what_they_mean_in_transformers(top_k, top_p):
     logits = 3 * torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
@@ -31,7 +31,10 @@ def test_greedy_takes_the_first_of_equal_maxima():
 
 
 def test_samples_follow_probs():
-    sampler, logits = Sampler(0.9, top_k=4, top_p=0.9), torch.tensor([0, 2, -9, 1, 1.5, 0.5])
+    sampler, logits = (
+        Sampler(0.9, top_k=4, top_p=0.9, seed=0),
+        torch.tensor([0, 2, -9, 1, 1.5, 0.5]),
+    )
     samples = sampler.sample(logits.expand(20_000, -1)).tolist()
     assert goodness_of_fit(samples, dict(enumerate(sampler.probs(logits).tolist()))) > 0.001
 
@@ -39,7 +42,7 @@ def test_samples_follow_probs():
 def test_a_large_draw_follows_its_weights():
     weights = torch.zeros(512)
     weights[[0, 127, 128, 300, 511]] = torch.tensor([1.0, 2, 3, 4, 10])
-    samples = Sampler().draw(weights.expand(100, 50, -1)).flatten().tolist()
+    samples = Sampler(seed=0).draw(weights.expand(100, 50, -1)).flatten().tolist()
     assert goodness_of_fit(samples, dict(enumerate((weights / 20).tolist()))) > 0.001
 
 

@@ -43,7 +43,7 @@ def test_the_scheduler_cuts_before_the_target_reads(tiny, monkeypatch):
 
     reads, read = [], tiny.read
     monkeypatch.setattr(tiny, "read", lambda new, *args: reads.append(new[0]) or read(new, *args))
-    Engine(tiny, Confident(), PrefixScheduler(Curve([100, 90, 70, 50]))).generate([[5]], 6)
+    Engine(tiny, Confident(), PrefixScheduler(Curve([100, 90, 70, 50]))).generate([[5]], 6, seed=0)
     assert {len(tokens) for tokens in reads[1:]} == {2}
 
 
@@ -97,7 +97,7 @@ def test_the_audit_catches_the_bias_that_it_claims_to():
 
 def test_a_scheduler_forgets_earlier_runs(mini, dspark):
     engine = Engine(mini, dspark, AsyncScheduler(LINE, [0.0] * 7))
-    assert engine.generate(["Hi"], 30) == engine.generate(["Hi"], 30)
+    assert engine.generate(["Hi"], 30, seed=0) == engine.generate(["Hi"], 30, seed=0)
 
 
 @pytest.mark.parametrize("answer", [[], [1, 1], [8], [-1], [0.5], None])
@@ -107,7 +107,7 @@ def test_a_scheduler_that_answers_nonsense_is_named(mini, dspark, answer):
             return answer
 
     with pytest.raises(DSparkError, match="scheduler must give 1 whole numbers from 0 to 7"):
-        Engine(mini, dspark, Broken()).generate(["Hi"], 8)
+        Engine(mini, dspark, Broken()).generate(["Hi"], 8, seed=0)
 
 
 def test_load_aware_schedulers_need_confidence(mini):
@@ -119,7 +119,7 @@ def test_a_thousand_mixed_requests_share_one_small_cache(tiny, tiny_dspark, monk
     prompts, caches, new_cache = [[i % 96] * (1 + i % 23) for i in range(1000)], [], tiny.new_cache
     engine = Engine(tiny, tiny_dspark, AsyncScheduler(LINE, [0.5] * 5), max_batch=32)
     monkeypatch.setattr(tiny, "new_cache", lambda *size: caches.append(size) or new_cache(*size))
-    completions = engine.generate(prompts, 20, stop_token_ids=range(0, 96, 12))
+    completions = engine.generate(prompts, 20, stop_token_ids=range(0, 96, 12), seed=0)
     assert [c.prompt_ids for c in completions] == prompts
     assert all(c.finish_reason for c in completions)
     assert len({len(c.token_ids) for c in completions}) > 10
@@ -128,7 +128,7 @@ def test_a_thousand_mixed_requests_share_one_small_cache(tiny, tiny_dspark, monk
 
 def test_the_engine_is_usable_after_an_interrupt(mini, dspark, monkeypatch):
     engine = Engine(mini, dspark)
-    expected, calls, logits = engine.generate(["Hi", "Why?"], 30), count(), mini.logits
+    expected, calls, logits = engine.generate(["Hi", "Why?"], 30, seed=0), count(), mini.logits
 
     def interrupted(hidden):
         if next(calls) == 3:
@@ -137,8 +137,8 @@ def test_the_engine_is_usable_after_an_interrupt(mini, dspark, monkeypatch):
 
     monkeypatch.setattr(mini, "logits", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        engine.generate(["Hi", "Why?"], 30)
-    assert engine.generate(["Hi", "Why?"], 30) == expected
+        engine.generate(["Hi", "Why?"], 30, seed=0)
+    assert engine.generate(["Hi", "Why?"], 30, seed=0) == expected
 
 
 def test_a_table_is_measured_once_for_each_setting(mini, dspark, monkeypatch):

@@ -132,7 +132,7 @@ def test_float16_training_survives_activations_of_ten_thousand(data, kind):
     assert history[-1]["soft_ce"] < history[0]["soft_ce"]
     assert all(weight.isfinite().all() for weight in model.parameters())
     engine = Engine(half, as_drafter(model), "fixed")
-    assert len(engine.generate(["Hi"], 6, stop_token_ids=[])[0].token_ids) == 6
+    assert len(engine.generate(["Hi"], 6, seed=0, stop_token_ids=[])[0].token_ids) == 6
 
 
 def test_a_drafter_can_be_trained_further(mini, tmp_path):

@@ -19,7 +19,7 @@ def first_tokens(draft, p, sampler):
 
 @given(distributions, distributions, st.permutations(range(4)))
 def test_output_follows_p_for_any_q_on_any_support(p, q, order):
-    n, sampler, support = 4000, Sampler(1), torch.tensor(order)
+    n, sampler, support = 4000, Sampler(1, seed=0), torch.tensor(order)
     tokens = support[sampler.draw(q.expand(n, 1, 4))]
     draft = Draft(tokens, q.expand(n, 1, 4), support.expand(n, 1, 4), [1] * n)
     assert goodness_of_fit(first_tokens(draft, p, sampler), dict(enumerate(p.tolist()))) > 1e-5
@@ -36,26 +36,28 @@ def test_accepted_mass_and_residual_add_up_to_p(p, q):
 def test_each_request_of_a_ragged_batch_is_judged_by_its_own_rows(guesses):
     wanted = [[(b + k) % 2 for k in range(len(g) + 1)] for b, g in enumerate(guesses)]
     target_probs = torch.eye(2)[sum(wanted, [])]
-    accepted, next_token = verify(Draft.certain(guesses), target_probs, Sampler(1))
+    accepted, next_token = verify(Draft.certain(guesses), target_probs, Sampler(1, seed=0))
     for b, guess in enumerate(guesses):
         matches = next((k for k, token in enumerate(guess) if token != wanted[b][k]), len(guess))
         assert (accepted[b], next_token[b]) == (matches, wanted[b][matches])
 
 
 def test_a_drafter_that_takes_the_argmax_does_not_sharpen_the_output():
-    samples = first_tokens(Draft.certain([[0]] * 10_000), torch.tensor([0.6, 0.4]), Sampler(1))
+    samples = first_tokens(
+        Draft.certain([[0]] * 10_000), torch.tensor([0.6, 0.4]), Sampler(1, seed=0)
+    )
     assert goodness_of_fit(samples, {0: 0.6, 1: 0.4}) > 0.001
 
 
 def test_a_cut_guess_never_enters_the_residual():
     draft = Draft.certain([[0]] * 5000).cut([0] * 5000)
-    _, tokens = verify(draft, torch.tensor([0.6, 0.4]).expand(5000, 2), Sampler(1))
+    _, tokens = verify(draft, torch.tensor([0.6, 0.4]).expand(5000, 2), Sampler(1, seed=0))
     assert goodness_of_fit(tokens.tolist(), {0: 0.6, 1: 0.4}) > 0.001
 
 
 def test_an_empty_residual_falls_back_to_p():
     p = torch.tensor([[1.0, 0, 0]])
-    assert Sampler(1).draw(residual(p, p, torch.arange(3)[None])).tolist() == [0]
+    assert Sampler(1, seed=0).draw(residual(p, p, torch.arange(3)[None])).tolist() == [0]
 
 
 def test_an_impossible_guess_fails_even_when_the_uniform_is_zero():

@@ -5,7 +5,17 @@ import sys
 
 import typer
 
-from dspark_mini.cli import bench, checks, drafters, experiment, generate, measure, serving, train
+from dspark_mini.cli import (
+    bench,
+    calibrate,
+    checks,
+    drafters,
+    experiment,
+    generate,
+    measure,
+    serving,
+    train,
+)
 from dspark_mini.errors import DSparkError
 
 app = typer.Typer(
@@ -18,7 +28,7 @@ app = typer.Typer(
 app.command("generate")(generate.generate)
 app.command("prepare")(drafters.prepare)
 app.command("train")(train.train)
-app.command("calibrate")(serving.calibrate)
+app.command("calibrate")(calibrate.calibrate)
 app.command("export")(drafters.export)
 app.command("profile")(serving.profile)
 app.command("load")(serving.load)

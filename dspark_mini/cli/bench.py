@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from dspark_mini.cli import options
-from dspark_mini.cli.drafters import prepare_default
-from dspark_mini.cli.measure import checked_inputs
+from dspark_mini.cli.inputs import checked_inputs, prepare_default
 from dspark_mini.cli.output import report
 
 

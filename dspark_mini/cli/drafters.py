@@ -1,15 +1,12 @@
 """``dspark prepare`` and ``dspark export``."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from dspark_mini.cli import options
-
-if TYPE_CHECKING:
-    from dspark_mini.model.target import Target
 
 
 def prepare(
@@ -31,19 +28,6 @@ def prepare(
     prepare(target, kinds or TRAINED, minutes)
     for kind in kinds or TRAINED:
         typer.echo(f"{kind}: {drafter_folder(kind, target)}")
-
-
-def prepare_default(target: "Target", names: list[str]) -> None:
-    """The default target of a GPU ships no drafters, so a command that needs one makes it."""
-    from dspark_mini.drafters.loading import TRAINED, existing_folder
-    from dspark_mini.model.loading import DEFAULT_TARGETS
-
-    if target.name == DEFAULT_TARGETS["cuda"] and target.device.type == "cuda":
-        missing = [name for name in names if name in TRAINED and not existing_folder(name, target)]
-        if missing:
-            from dspark_mini.prepare import prepare
-
-            prepare(target, missing)
 
 
 def export(

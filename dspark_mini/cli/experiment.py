@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Option
 
 from dspark_mini.cli import options
-from dspark_mini.cli.measure import checked_inputs
+from dspark_mini.cli.inputs import checked_inputs
 from dspark_mini.cli.output import report
 from dspark_mini.errors import DSparkError
 

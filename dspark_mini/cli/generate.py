@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from dspark_mini.cli import options
-from dspark_mini.cli.drafters import prepare_default
+from dspark_mini.cli.inputs import prepare_default
 from dspark_mini.cli.output import printable
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ def generate(
     temperature: options.Temperature = 0.7,
     top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
-    seed: options.Seed = 0,
+    seed: Annotated[
+        int | None, Option(min=0, help="The same seed repeats a run. [default: a new one]")
+    ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     as_json: options.Json = False,

@@ -1,16 +1,10 @@
 """``dspark eval``."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import typer
 
 from dspark_mini.cli import options
-from dspark_mini.cli.drafters import prepare_default
+from dspark_mini.cli.inputs import checked_inputs, prepare_default
 from dspark_mini.cli.output import report
-
-if TYPE_CHECKING:
-    from dspark_mini.prompts import Prompt
 
 
 def evaluate(
@@ -49,18 +43,3 @@ def evaluate(
         typer.echo(CONDITIONS, err=True)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     report(table, target, as_json, save, **settings)
-
-
-def checked_inputs(
-    files: list[Path] | None, per_domain: int | None, save: Path | None
-) -> list["Prompt"]:
-    """The prompts to measure on, once it is known that the result can be saved."""
-    from dspark_mini.prompts import first_per_domain, read_prompts, shipped_prompts
-    from dspark_mini.storage import require_unused
-
-    if save is not None:
-        require_unused(save)
-    prompts = (
-        [p for file in files for p in read_prompts(file)] if files else shipped_prompts("test")
-    )
-    return first_per_domain(prompts, per_domain)

@@ -1,12 +1,12 @@
 """The batched engine: many requests, each starting as soon as another leaves room."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from dspark_mini.completion import Completion
-from dspark_mini.decode import begin, finish
+from dspark_mini.decode import AnyPrompt, begin, finish
 from dspark_mini.drafters.protocol import Drafter, checked_drafter
 from dspark_mini.engine.batch import Request, RunningBatch
 from dspark_mini.engine.defaults import make_scheduler
@@ -17,11 +17,11 @@ from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import Scheduler
 from dspark_mini.verify import Verifier, verify
 
-#: Fewer than ``max_batch`` requests run at once if their cache would be larger than this or, on a
-#: GPU, than half of its free memory.
+#: Fewer than ``max_batch`` requests run at once if the target's and the drafter's caches would be
+#: larger than this or, on a GPU, than half of its free memory.
 CACHE_BYTES = 2**30
 
-Prompts = Sequence[str | Sequence[int]]
+Prompts = Iterable[AnyPrompt]
 
 
 class Engine:
@@ -65,27 +65,31 @@ class Engine:
         temperature: float = 0.7,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int | None = 0,
+        seed: int | None = None,
         stop_token_ids: Sequence[int] | None = None,
     ) -> list[Completion]:
         """Complete every prompt.
 
         Args:
-            prompts: Strings get the chat template; lists of token ids are used as given.
+            prompts: A string, or a conversation as a list of ``{"role", "content"}`` messages, gets
+                the chat template. A list of token ids is used as given.
             max_new_tokens: The longest response.
             temperature: 0 is greedy.
             top_k: Sample among this many most likely tokens.
             top_p: Sample among the most likely tokens that add up to this probability.
-            seed: The same call with the same seed and cost table gives the same result. Another
-                table gives another sample from the same distribution. ``None`` picks a new seed.
+            seed: Left out, every call is an independent sample. The same call with the same seed
+                and cost table gives the same result. Calls that share a seed share their random
+                numbers, so give each call of a loop its own.
             stop_token_ids: Tokens that end a response. Left out, they are the target's own.
 
         Returns:
             One completion for each prompt, in the same order.
         """
-        options = (max_new_tokens, temperature, top_k, top_p, seed, stop_token_ids)
-        completions = dict(self.stream(prompts, *options))
-        return [completions[index] for index in range(len(completions))]
+        sampler = Sampler(temperature, top_k, top_p, seed, self.target.device)
+        completions = self._begin(prompts, max_new_tokens, stop_token_ids)
+        for _ in self._serve(completions, sampler):
+            pass
+        return [finish(self.target, completion) for completion in completions]
 
     def stream(
         self,
@@ -94,32 +98,39 @@ class Engine:
         temperature: float = 0.7,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int | None = 0,
+        seed: int | None = None,
         stop_token_ids: Sequence[int] | None = None,
     ) -> Iterator[Request]:
-        """Like :meth:`generate`, but yield ``(index, completion)`` whenever a completion grows."""
-        if isinstance(prompts, str):
-            raise DSparkError("prompts must be a list: put a single prompt in brackets.")
-        sampler = Sampler(temperature, top_k, top_p, seed, self.target.device)
-        require_integer("max_new_tokens", max_new_tokens, 1)
-        waiting: deque[Request] = deque()
-        for index, prompt in enumerate(prompts):
-            try:
-                waiting.append((index, begin(self.target, prompt, max_new_tokens, stop_token_ids)))
-            except DSparkError as error:
-                where = f"Prompt {index + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
-                raise DSparkError(f"{where}{error}") from None
-        return self._serve(waiting, sampler) if waiting else iter(())
+        """Like :meth:`generate`, but yield ``(index, completion)`` whenever a completion grows.
 
-    def _serve(self, waiting: deque[Request], sampler: Sampler) -> Iterator[Request]:
-        batch = self.new_batch([completion for _, completion in waiting], sampler)
+        Its ``text`` is then the text so far, without any character that is still incomplete.
+        """
+        sampler = Sampler(temperature, top_k, top_p, seed, self.target.device)
+        served = self._serve(self._begin(prompts, max_new_tokens, stop_token_ids), sampler)
+        return ((index, finish(self.target, completion)) for index, completion in served)
+
+    def _begin(
+        self, prompts: Prompts, max_new_tokens: int, stop_token_ids: Sequence[int] | None
+    ) -> list[Completion]:
+        """Check every request before any work is done."""
+        require_integer("max_new_tokens", max_new_tokens, 1)
+        listed, completions = _listed(prompts), []
+        for number, prompt in enumerate(listed, 1):
+            try:
+                completions.append(begin(self.target, prompt, max_new_tokens, stop_token_ids))
+            except DSparkError as error:
+                where = f"Prompt {number} of {len(listed)}: " if len(listed) > 1 else ""
+                raise DSparkError(f"{where}{error}") from None
+        return completions
+
+    def _serve(self, completions: list[Completion], sampler: Sampler) -> Iterator[Request]:
+        if not completions:
+            return
+        batch, waiting = self.new_batch(completions, sampler), deque(enumerate(completions))
         while waiting or batch.running:
             room = min(len(waiting), batch.rows - len(batch.running))
             step = batch.admit([waiting.popleft() for _ in range(room)]) if room else batch.step()
-            for index, completion in step.requests:
-                if completion.finish_reason:
-                    finish(self.target, completion)
-                yield index, completion
+            yield from step.requests
         self._spare = batch if self.graphs else None
 
     def new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
@@ -130,7 +141,9 @@ class Engine:
         if self.graphs:  # round up, so that the next call is likely to fit in the same cache
             capacity = max(512, power_of_two(capacity))
         token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        affordable = self._cache_bytes() // (capacity * token_values * self.target.dtype.itemsize)
+        row_bytes = capacity * token_values * self.target.dtype.itemsize
+        row_bytes += _bytes_in(self.drafter.new_cache(capacity, 1)) if self.drafter else 0
+        affordable = self._cache_bytes() // row_bytes
         rows = min(self.max_batch, len(completions), max(1, affordable))
 
         spare, self._spare = self._spare, None
@@ -150,3 +163,31 @@ class Engine:
             return CACHE_BYTES
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + idle) // 2
+
+
+def _listed(prompts: Prompts) -> list[AnyPrompt]:
+    """The prompts in order, unless going through them would give keys, names or characters."""
+    unfit = isinstance(prompts, str | bytes | Mapping | set | frozenset)
+    if unfit or hasattr(prompts, "columns") or not isinstance(prompts, Iterable):
+        raise DSparkError(
+            f"prompts must be a list, not {type(prompts).__name__}. Put a single prompt in "
+            "brackets, and give one column of a table."
+        )
+    listed = list(prompts)
+    if any(isinstance(prompt, Mapping) for prompt in listed):
+        raise DSparkError(
+            "A prompt cannot be a dict. A conversation is a list of messages, so a single "
+            "conversation needs brackets of its own."
+        )
+    return listed
+
+
+def _bytes_in(cache: object, depth: int = 5) -> int:
+    """The size of the tensors in a drafter's cache, which may be any object."""
+    if isinstance(cache, torch.Tensor):
+        return cache.nbytes
+    if not depth or isinstance(cache, torch.nn.Module | Target | Drafter):
+        return 0
+    fields = cache if isinstance(cache, dict) else getattr(cache, "__dict__", {})
+    parts = cache if isinstance(cache, list | tuple) else fields.values()
+    return sum(_bytes_in(part, depth - 1) for part in parts)

@@ -130,7 +130,7 @@ class _Bench:
 
     def measure(self, size: int) -> float:
         """Time every length at one batch size, and return how long that took."""
-        start, sampler = time.perf_counter(), Sampler(device=self.target.device)
+        start, sampler = time.perf_counter(), Sampler(seed=size, device=self.target.device)
         block_size = self.drafter.block_size
         capacity = CONTEXT + block_size + 1
         batch = self.batches.get(size) or RunningBatch(

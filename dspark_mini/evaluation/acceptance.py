@@ -97,7 +97,7 @@ def full_block_run(
 ) -> list[Completion]:
     """Decode every prompt, verifying whole blocks, as the paper's offline evaluation does."""
     engine, finished = Engine(target, drafter, "fixed", max_batch=16), {}
-    stream = engine.stream([p.text for p in prompts], max_new_tokens, temperature, seed=seed)
+    stream = engine.stream(prompts, max_new_tokens, temperature, seed=seed)
     with progress_bar("decoding", len(prompts), "prompt", progress) as bar:
         for index, completion in stream:
             if completion.finish_reason:

@@ -22,7 +22,7 @@ def weight_read_seconds(target: Target) -> float:
     """The time to read as many bytes as the target's weights fill: a floor under any round."""
     narrow = isinstance(target.network.lm_head, NarrowLinear)
     size = target.num_parameters * (2 if narrow else target.dtype.itemsize)
-    block = torch.ones(min(size, 2**29) // 4, device=target.device)
+    block = torch.ones(min(size, 2**29) // 4, dtype=torch.float32, device=target.device)
     return min(timed(block.sum, target.device)[1] for _ in range(7)) * size / (4 * len(block))
 
 
@@ -30,7 +30,8 @@ def weight_read_seconds(target: Target) -> float:
 def drafting_seconds(drafter: BlockDrafter, requests: int, context: int = 96) -> dict[str, float]:
     """A block drafter's time to ``observe`` a round, and for all that follows the backbone."""
     target, size = drafter.target, drafter.block_size
-    cache, sampler = drafter.new_cache(context + size, requests), Sampler(device=target.device)
+    cache = drafter.new_cache(context + size, requests)
+    sampler = Sampler(seed=0, device=target.device)
     sequences = dict.fromkeys(range(requests), [0] * context)
     output = target.read(dict.fromkeys(sequences, [0] * (size + 1)), None, drafter.feature_layers)
 
@@ -42,7 +43,10 @@ def drafting_seconds(drafter: BlockDrafter, requests: int, context: int = 96) ->
 
 
 def round_breakdown(
-    engines: Mapping[str, Engine], prompts: Sequence[Prompt], max_new_tokens: int = 64
+    engines: Mapping[str, Engine],
+    prompts: Sequence[Prompt],
+    max_new_tokens: int = 64,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """Milliseconds of the median round, by part, for each engine.
 
@@ -54,8 +58,8 @@ def round_breakdown(
         target, drafter, steps = engine.target, engine.drafter, []
         requests = len(prompts) if engine.max_batch == len(prompts) else 1
         for start in range(0, len(prompts), requests):
-            group = [begin(target, p.text, max_new_tokens, []) for p in prompts[start:][:requests]]
-            batch = engine.new_batch(group, Sampler(device=target.device))
+            group = [begin(target, p, max_new_tokens, []) for p in prompts[start:][:requests]]
+            batch = engine.new_batch(group, Sampler(seed=seed + start, device=target.device))
             steps.append(LoadTest(batch, list(enumerate(group))).result().steps.query("~prefill"))
         log, parts = pd.concat(steps), {"observe": 0.0, "head": 0.0}
         if (slots := round(log.slots.median())) and isinstance(drafter, BlockDrafter):

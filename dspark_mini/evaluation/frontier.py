@@ -52,7 +52,7 @@ def frontier(
     """
     engines = {name: policy_engine(name, target, drafter, concurrency) for name in policies}
     results = load_test(engines, prompts, arrivals, max_new_tokens, temperature, seed)
-    prompt_tokens = round(np.mean([len(target.encode(p.text)) for p in prompts]))
+    prompt_tokens = round(np.mean([len(target.encode(p)) for p in prompts]))
     rows = []
     for name, engine in engines.items():
         row = {"concurrency": concurrency, "policy": name, **results[name].summary()}

@@ -154,7 +154,7 @@ def load_test(
     """
     tests = {}
     for name, engine in engines.items():
-        completions = [begin(engine.target, prompt.text, max_new_tokens) for prompt in prompts]
+        completions = [begin(engine.target, prompt, max_new_tokens) for prompt in prompts]
         batch = engine.new_batch(
             completions, Sampler(temperature, seed=seed, device=engine.target.device)
         )

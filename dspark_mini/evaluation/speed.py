@@ -103,7 +103,7 @@ def race(
         interval (``low``, ``high``); the prompts' own ``median`` and quartiles (``q1``, ``q3``);
         and ``speedup`` over the decoder named ``"plain"``.
     """
-    encoded, runs = [target.encode(prompt.text) for prompt in prompts], []
+    encoded, runs = [target.encode(prompt) for prompt in prompts], []
     for decode in decoders.values():
         decode(encoded[0], min(16, max_new_tokens), temperature, seed)  # warm up
     with progress_bar("timing", len(prompts), "prompt", progress) as bar:
@@ -127,7 +127,7 @@ def batch_race(
     seed: int = 0,
 ) -> pd.DataFrame:
     """Like :func:`race`, but each decoder takes all the prompts at once, ``repeats`` times."""
-    encoded, model = [target.encode(prompt.text) for prompt in prompts], reference_model(target)
+    encoded, model = [target.encode(prompt) for prompt in prompts], reference_model(target)
     rivals: dict[str, Drafter | None] = {PLAIN: None, **drafters}
     engines = {name: Engine(target, d, max_batch=len(prompts)) for name, d in rivals.items()}
 

@@ -55,7 +55,8 @@ def confidence(study: Study) -> Tables:
 
     domains = list(dict.fromkeys(prompt.domain for prompt in study.prompts))
     table = pd.concat(study.part(domain, record, domain) for domain in each(domains, "confidence"))
-    logits, accepted = torch.tensor(list(table.logits)), torch.tensor(list(table.accepted))
+    logits = torch.tensor(list(table.logits), dtype=torch.float32)
+    accepted = torch.tensor(list(table.accepted))
     rounds = Rounds(logits, accepted, survived(accepted, drafter.block_size), accepted * 0)
     calibration = drafter.calibration or Calibration.guessed(drafter.block_size)
 

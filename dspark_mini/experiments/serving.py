@@ -91,13 +91,11 @@ def follow_changes(study: Study, drafter: Any, requests: int = 4) -> pd.DataFram
     longer = [lengthened(target, prompt, 12 * study.max_new_tokens) for prompt in short]
     phases = {"as profiled": short, "long context": longer, "half the cores": short, "again": short}
     log = []
-    for phase, prompts in phases.items():
+    for seed, (phase, prompts) in enumerate(phases.items(), study.seed):
         batches = {}
         for name, engine in engines.items():
-            waiting = [
-                begin(target, p.text, (drafter.block_size + 2) * rounds, []) for p in prompts
-            ]
-            batch = engine.new_batch(waiting, Sampler(seed=study.seed, device=target.device))
+            waiting = [begin(target, p, (drafter.block_size + 2) * rounds, []) for p in prompts]
+            batch = engine.new_batch(waiting, Sampler(seed=seed, device=target.device))
             batch.scheduler, batches[name] = schedulers[name], batch  # it keeps what it has learnt
             batch.admit(list(enumerate(waiting)))
         with _threads(0.5 if phase == "half the cores" else 1):

@@ -66,9 +66,13 @@ def head_time(study: Study) -> Tables:
 def lengthened(target: Target, prompt: Prompt, tokens: int) -> Prompt:
     """The same request after a list of other questions, about ``tokens`` tokens in all."""
     others = "\n\n".join(p.text for p in mixed(shipped_prompts("validation"), tokens // 10))
-    room = max(0, tokens - len(target.encode(prompt.text)) - 16)
+    room = max(0, tokens - len(target.encode(prompt)) - 16)
     filler = target.tokenizer.decode(target.tokenizer.encode(others)[:room])
-    return replace(prompt, text=f"{filler}\n\nIgnore the questions above. {prompt.text}")
+    text, content = f"{filler}\n\nIgnore the questions above. {prompt.text}", prompt.content
+    if isinstance(content, str):
+        return replace(prompt, text=text)
+    next(message for message in content if message["role"] == "user")["content"] = text
+    return Prompt.of(content, prompt.domain)
 
 
 def long(study: Study) -> Tables:
@@ -86,7 +90,7 @@ def long(study: Study) -> Tables:
         }
         prompts, tokens = work[name]
         table = race(target, decoders, prompts, tokens, seed=study.seed)
-        longest = max(len(target.encode(prompt.text)) for prompt in prompts)
+        longest = max(len(target.encode(prompt)) for prompt in prompts)
         return table.assign(work=name, prompt_tokens=longest, new_tokens=tokens)
 
     return {"long": pd.concat(study.part(name, measure, name) for name in each(list(work), "long"))}

@@ -1,0 +1,54 @@
+"""``dspark calibrate``."""
+
+from typing import Annotated
+
+from typer import Option
+
+from dspark_mini.cli import options
+from dspark_mini.cli.inputs import checked_inputs
+from dspark_mini.cli.output import report
+from dspark_mini.errors import DSparkError
+
+
+def calibrate(
+    target_name: options.TargetName = None,
+    name: options.DrafterName = "dspark",
+    files: options.PromptFiles = None,
+    per_domain: options.PerDomain = None,
+    replace: Annotated[bool, Option("--replace", help="Replace a stored calibration.")] = False,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+    save: options.Save = None,
+) -> None:
+    """Fit STS on held-out prompts, store it with the drafter, and score it on others."""
+    from dspark_mini import load_target
+    from dspark_mini.drafters.checkpoint import load_model, save_calibration
+    from dspark_mini.drafters.loading import as_drafter, drafter_folder
+    from dspark_mini.evaluation.confidence import before_and_after, fit_calibration, record_rounds
+    from dspark_mini.prompts import shipped_prompts
+
+    to_score = checked_inputs(files, per_domain, save)
+    if files:
+        distinct = list({prompt.text: prompt for prompt in to_score}.values())
+        to_fit, to_score = distinct[::2], distinct[1::2]
+    else:
+        to_fit = shipped_prompts("validation", per_domain)
+    if name == "ngram":
+        raise DSparkError("The n-gram drafter has no weights to store a calibration with.")
+    target = load_target(target_name, device, dtype)
+    folder = drafter_folder(name, target)
+    if (folder / "calibration.json").exists() and not replace:
+        raise DSparkError(f"{folder} is already calibrated. Add --replace to fit it again.")
+
+    drafter = as_drafter(load_model(folder, target))
+    fitting = record_rounds(drafter, to_fit, max_new_tokens, temperature, seed, True)
+    scoring = record_rounds(drafter, to_score, max_new_tokens, temperature, seed + 1, True)
+    calibration = fit_calibration(fitting)
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    save_calibration(calibration, folder, settings | {"rounds": len(fitting.accepted)})
+    table = before_and_after(scoring, calibration)
+    report(table, target, as_json, save, drafter=name, rounds=len(scoring.accepted), **settings)
