@@ -102,7 +102,7 @@ def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> P
         )
     from huggingface_hub import snapshot_download
 
-    patterns = ["*config.json", "tokenizer*.json", "model*.safetensors*", "*.jinja"]
+    patterns = ["*config.json", "tokenizer*.json", "model*.safetensors*", "*.jinja", "lookup*"]
     patterns = [posixpath.join(inside, p) for p in [*patterns, "calibration.json", "history.csv"]]
     try:
         folder = Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=PatientBar))
