@@ -113,3 +113,26 @@ def test_no_solution_or_its_output_shows_until_it_is_opened(chapter):
         expect(experiment).not_to_have_text(before, use_inner_text=True)
     expect(experiment.locator("details > :not(summary)").first).to_be_visible()
     experiment.screenshot(path=SCREENSHOTS / "solution_open.png")
+
+
+def test_the_playground_takes_the_readers_settings(browser, server):
+    cells = run_all(browser, server, "playground.ipynb")
+    shown = next(shown for cell, shown in cells if tagged(cell, "live"))
+    expect(shown).to_contain_text("scheduler fixed, temperature 0.7, seed 0.")
+    response = shown.locator(".widget-html-content > div").first
+    first = response.text_content()
+    shown.get_by_label("prompt").fill("What is 12 + 30?")
+    shown.get_by_label("prompt").press("Enter")
+    expect(response).not_to_have_text(first)
+
+    shown.locator(".noUi-handle").first.press("Home")
+    shown.get_by_label("scheduler").select_option("prefix")
+    expect(shown).to_contain_text("scheduler prefix, temperature 0,", timeout=PATIENCE * 1000)
+    shown.locator(".stepper input").press("ArrowRight")
+    expect(shown.locator(".frame:visible")).to_contain_text("Round 2")
+    shown.screenshot(path=SCREENSHOTS / "playground.png")
+
+    shown.get_by_label("drafter").select_option("ngram")
+    expect(shown).to_contain_text("needs a drafter with")
+    shown.get_by_label("scheduler").select_option("default")
+    expect(shown).to_contain_text("Drafter ngram, scheduler default")
