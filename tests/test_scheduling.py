@@ -24,9 +24,10 @@ any_curve = st.lists(st.floats(0.1, 10), min_size=12, max_size=12).map(Curve)
 increments = st.lists(st.floats(0.01, 1), min_size=12, max_size=12)
 falling_curve = increments.map(lambda steps: Curve(1 / (1 + np.cumsum(steps))))
 
-CLIFFS = Curve([1, 0.5, 0.45, 0.4, 0.25, 0.24, 0.2, 0.19, 0.18])
-SMOOTH = Curve([1 / (1 + 0.45 * tokens) for tokens in range(1, 10)])
+CLIFFS = Curve([1, 0.5, 0.45, 0.4, 0.25, 0.24, 0.2, 0.19, 0.18] + [0.1] * 15)
+SMOOTH = Curve([1 / (1 + 0.45 * tokens) for tokens in range(1, 25)])
 TABLE = CostTable([1, 4], [0, 2], [[1], [4]], [[10, 12], [12, 20]], [12, 16], 0.1)
+LONG_TABLE = CostTable([1, 4], [0, 7], [[3], [14]], [[10, 17], [12, 40]], [17, 26], 0.1)
 
 
 def theta(lengths, confidence, curve):
@@ -81,19 +82,20 @@ def test_the_budget_lags_by_two_rounds_and_forgets_those_who_left():
     assert scheduler.fresh().choose([1], np.array([sure])) == [0]
 
 
+TYPICAL = np.array([[0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2]])
 LOSSLESS = {
     "whole block": lambda costs: FixedLength(),
     "length 1": lambda costs: FixedLength(1),
     "threshold": lambda costs: StaticThreshold(0.5),
     "prefix": PrefixScheduler,
-    "async": lambda costs: AsyncScheduler(costs, [0.9, 0.9]),
-    "async, lag 1": lambda costs: AsyncScheduler(costs, [0.6, 0.6], lag=1),
-    "early exit": lambda costs: EarlyExit(PrefixScheduler(costs), costs, np.array([[0.8, 0.7]])),
+    "async": lambda costs: AsyncScheduler(costs, [0.9] * 7),
+    "async, lag 1": lambda costs: AsyncScheduler(costs, [0.6] * 7, lag=1),
+    "early exit": lambda costs: EarlyExit(PrefixScheduler(costs), costs, TYPICAL),
 }
 
 
 @pytest.mark.parametrize("name", LOSSLESS)
-@pytest.mark.parametrize("costs", [CLIFFS, SMOOTH, TABLE], ids=["cliffs", "smooth", "table"])
+@pytest.mark.parametrize("costs", [CLIFFS, SMOOTH, LONG_TABLE], ids=["cliffs", "smooth", "table"])
 def test_every_shipped_scheduler_is_exact(name, costs, monkeypatch):
     for constant, value in {"MEMORY": 2, "PLAN_EVERY": 1, "PROBE_EVERY": 3}.items():
         monkeypatch.setattr(early_exit, constant, value)  # so that it adapts within a few rounds
@@ -102,12 +104,35 @@ def test_every_shipped_scheduler_is_exact(name, costs, monkeypatch):
 
 @pytest.mark.parametrize(
     "scheduler",
-    [LossyGlobalSearch(CLIFFS), LossyDeeperFirst(1), LossyNewcomers(CLIFFS, [0.9, 0.9])],
+    [LossyGlobalSearch(CLIFFS), LossyDeeperFirst(1), LossyNewcomers(CLIFFS, [0.9] * 7)],
     ids=lambda scheduler: type(scheduler).__name__,
 )
 def test_every_exhibit_is_caught(scheduler):
     assert max(exact_bias(scheduler, world) for world in WORLDS.values()) > 0.1
     assert exact_bias(scheduler, WORLDS["joins and departures"]) > 1e-3
+
+
+class Gate:
+    """Verifies ``sure`` guesses, and the rest if the ``watched`` slots are confident on average."""
+
+    def __init__(self, sure, watched, threshold=0.6):
+        self.sure, self.watched, self.threshold = sure, watched, threshold
+
+    def choose(self, request_ids, confidence):
+        opens = confidence[:, self.watched].mean(1) > self.threshold
+        return np.where(opens, confidence.shape[1], self.sure)
+
+
+@pytest.mark.parametrize(("guess", "slot"), list(product(range(7), repeat=2)))
+def test_a_peek_at_any_later_slot_is_caught(guess, slot):
+    for threshold in (0.05, 0.95):
+        bias = exact_bias(Gate(guess, [slot], threshold), WORLDS["seven slots"])
+        assert bias > 1e-3 if slot > guess else bias < 1e-12
+
+
+@pytest.mark.parametrize("world", ["seven slots", "seven mild slots"])
+def test_the_mean_confidence_of_the_rest_leaks(world):
+    assert exact_bias(Gate(3, slice(3, None), 0.6 + 1e-9), WORLDS[world]) > 0.01
 
 
 def test_the_papers_counterexample():

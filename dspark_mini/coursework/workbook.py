@@ -29,12 +29,11 @@ class Workbook:
 
     def grade(self, name: str, answer: Any) -> Verdict:
         """Try an answer on generated inputs, and say how it did. This never stops the notebook."""
-        task = _task(name)
-        verdict = task.grade(answer)
+        verdict = _task(name).grade(answer)
         if verdict.status == "unanswered":
             print(f"{name}: not attempted yet.")
         elif verdict:
-            print(f"{name}: correct on {task.cases} generated inputs.")
+            print(f"{name}: correct.")
         else:
             print(f"{name}: not yet. {verdict.message}")
         return verdict

@@ -27,6 +27,8 @@ class ToyRequest:
         confidence: For each slot, its confidence after a 0 and after a 1.
         length: It leaves after this many tokens. Its anchor at the start is a 0.
         arrival: The round in which it joins.
+        one_round: Whether plain decoding finishes it after its first round. A long block has too
+            many outcomes to follow further.
     """
 
     p: tuple[float, float]
@@ -34,6 +36,7 @@ class ToyRequest:
     confidence: tuple[tuple[float, float], ...]
     length: int = 1
     arrival: int = 0
+    one_round: bool = False
 
 
 def chance(zero_after: tuple[float, float], before: Tokens, tokens: Tokens) -> float:
@@ -55,7 +58,18 @@ def _outcomes(request: ToyRequest, text: Tokens, draft: Tokens, length: int) -> 
             reached, now = reached * passes, (*now, guess)
         for bonus in (0, 1):
             after[(*now, bonus)[: request.length]] += reached * chance(request.p, now, (bonus,))
+    if request.one_round:
+        after = _finished(request, after)
     return {tokens: mass for tokens, mass in after.items() if mass}
+
+
+def _finished(request: ToyRequest, texts: dict[Tokens, float]) -> dict[Tokens, float]:
+    """What plain decoding makes of a distribution over ``texts``."""
+    whole: dict[Tokens, float] = defaultdict(float)
+    for text, mass in texts.items():
+        for rest in product((0, 1), repeat=request.length - len(text)):
+            whole[text + rest] += mass * chance(request.p, text, rest)
+    return whole
 
 
 def output_distribution(scheduler: Scheduler, world: Sequence[ToyRequest]) -> dict[Texts, float]:
@@ -69,9 +83,9 @@ def output_distribution(scheduler: Scheduler, world: Sequence[ToyRequest]) -> di
             return fresh(scheduler), []
         ids, confidence = calls[-1]
         state, _ = deepcopy(planned(calls[:-1], len(ids)))
-        return state, scheduled_lengths(state, ids, np.array(confidence)) if confidence[0] else [
-            0
-        ] * len(ids)
+        if not confidence[0]:  # nothing was drafted
+            return state, [0] * len(ids)
+        return state, scheduled_lengths(state, ids, np.array(confidence))
 
     @cache
     def planned(calls: Calls, requests: int) -> tuple[Scheduler, int]:
@@ -139,5 +153,11 @@ WORLDS = {
         ToyRequest((0.7, 0.2), (0.5, 0.6), ((0.8, 1.0), (1.0, 0.1)), length=4),
         ToyRequest((0.4, 0.9), (0.7, 0.3), ((0.8, 0.3), (0.0, 1.0)), length=1),
         ToyRequest((0.8, 0.3), (0.4, 0.5), ((0.8, 0.8), (1.0, 0.2)), length=2, arrival=1),
+    ],
+    # This drafter tends to repeat itself, so a confidence hints at every guess before it. Sharp
+    # confidences cross any threshold, and mild ones keep a product of them in play.
+    "seven slots": [ToyRequest((0.6, 0.3), (0.85, 0.15), ((1.0, 0.0),) * 7, 7, one_round=True)],
+    "seven mild slots": [
+        ToyRequest((0.6, 0.3), (0.85, 0.15), ((0.6, 0.9),) * 7, 7, one_round=True)
     ],
 }
