@@ -13,15 +13,17 @@ if TYPE_CHECKING:
     from dspark_mini.drafters.loading import load_drafter
     from dspark_mini.engine.engine import Engine
     from dspark_mini.errors import DSparkError
+    from dspark_mini.evaluation.compare import compare
     from dspark_mini.model.loading import load_target
 
 __version__ = "0.2.0"
-__all__ = ["Completion", "DSparkError", "Engine", "load_drafter", "load_target"]
+__all__ = ["Completion", "DSparkError", "Engine", "compare", "load_drafter", "load_target"]
 
 _MODULES = {
     "Completion": "completion",
     "DSparkError": "errors",
     "Engine": "engine.engine",
+    "compare": "evaluation.compare",
     "load_drafter": "drafters.loading",
     "load_target": "model.loading",
 }

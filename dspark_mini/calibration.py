@@ -9,7 +9,7 @@ from torch import Tensor
 from dspark_mini.errors import DSparkError
 
 #: The temperatures that STS tries: log-spaced from 0.25 to 4, with 1 in the middle.
-GRID = 2 ** (torch.arange(-32, 33) / 16)
+GRID = 2 ** (torch.arange(-32, 33, dtype=torch.float32) / 16)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Calibration:
     def apply(self, logits: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         """Calibrated confidence logits of ``shape [B, K]``. With none, each slot has its rate."""
         if logits is None:
-            return torch.tensor(self.rates[: shape[1]]).logit().expand(shape)
+            return torch.tensor(self.rates[: shape[1]], dtype=torch.float32).logit().expand(shape)
         return logits / logits.new_tensor(self.temperatures[: shape[1]])
 
 
@@ -81,10 +81,11 @@ def fit_temperatures(logits: Tensor, labels: Tensor) -> list[float]:
         logits: ``[rounds, K]`` the confidence logits z.
         labels: ``[rounds, K]`` whether each prefix was accepted.
     """
-    temperatures, earlier = [], torch.ones(len(logits))
+    temperatures, earlier = [], logits.new_ones(len(logits))
     for z, label in zip(logits.T, labels.T, strict=True):
         candidates = earlier * (z / GRID[:, None]).sigmoid()
-        best = int(torch.tensor([calibration_error(a, label) for a in candidates]).argmin())
+        errors = [calibration_error(a, label) for a in candidates]
+        best = errors.index(min(errors))
         temperatures.append(float(GRID[best]))
         earlier = candidates[best]  # frozen from here on
     return temperatures
@@ -93,5 +94,5 @@ def fit_temperatures(logits: Tensor, labels: Tensor) -> list[float]:
 def conditional_rates(labels: Tensor) -> list[float]:
     """How often each slot passed when it was reached. Half a count each way avoids 0 and 1."""
     passed = labels.sum(0)
-    reached = torch.cat([torch.tensor([len(labels)]), passed[:-1]])
+    reached = torch.cat([passed.new_tensor([len(labels)]), passed[:-1]])
     return ((passed + 0.5) / (reached + 1)).tolist()

@@ -39,7 +39,7 @@ class Draft:
         width = max(1, *lengths)
         tokens = torch.tensor([g + [0] * (width - len(g)) for g in guesses], device=device)
         support = tokens[..., None]
-        return Draft(tokens, torch.ones(support.shape, device=device), support, lengths)
+        return Draft(tokens, torch.ones_like(support, dtype=torch.float32), support, lengths)
 
     @staticmethod
     def sampled(

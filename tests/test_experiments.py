@@ -7,14 +7,12 @@ from test_cli import run
 
 from dspark_mini import DSparkError, load_drafter
 from dspark_mini.cli.experiment import EXPERIMENTS
+from dspark_mini.engine.replay import Replay, expected_rounds
 from dspark_mini.evaluation import confidence
 from dspark_mini.evaluation.acceptance import full_block_run
 from dspark_mini.evaluation.records import recorded
 from dspark_mini.experiments import ablations, drafters, serving
-from dspark_mini.experiments.replay import Replay, expected_rounds, pass_chances
 from dspark_mini.prompts import shipped_prompts
-from dspark_mini.training.features import make_example
-from dspark_mini.training.responses import Response
 
 TOY = ["--per-domain", 1, "--max-new-tokens", 8, "--steps", 1]
 
@@ -36,20 +34,22 @@ def test_expected_rounds(passes, rounds):
 def test_a_replay_takes_as_many_rounds_as_decoding_does(mini, name):
     drafter = load_drafter(name, mini)
     prompts = shipped_prompts("test", 16)
-    replayed = decoded = 0
-    for prompt, c in zip(prompts, full_block_run(mini, drafter, prompts, 48), strict=True):
-        example = make_example(mini, Response(prompt, c.token_ids), drafter.feature_layers, 0.7)
-        replayed += expected_rounds(pass_chances(drafter.model, example, 0.7).numpy())
-        decoded += (np.cumsum([1, *c.round_lengths[:-1]]) < len(c.token_ids)).sum()
+    run = full_block_run(mini, drafter, prompts, 48)
+    responses = [(prompt, c.token_ids) for prompt, c in zip(prompts, run, strict=True)]
+    replayed = sum(row[2] for row in Replay(mini, responses, drafter.feature_layers).score(drafter))
+    decoded = sum((np.cumsum([1, *c.round_lengths[:-1]]) < len(c.token_ids)).sum() for c in run)
     assert replayed == pytest.approx(decoded, rel=0.04)
     assert decoded < 0.8 * 47 * len(prompts)
 
 
 def test_an_rnn_head_can_start_as_the_markov_head(mini):
     model = load_drafter("dspark", mini).model
-    replay = Replay.record(mini, shipped_prompts("test", 2), model.config.feature_layers, 32)
+    replay = Replay.record(
+        mini, shipped_prompts("test", 2), model.config.feature_layers, 32, seed=0
+    )
     rounds = [
-        sum(row[2] for row in replay.score(m)) for m in (model, ablations.reshaped(model, 7, True))
+        sum(row[2] for row in replay.score(m.drafter()))
+        for m in (model, ablations.reshaped(model, 7, True))
     ]
     assert rounds[1] == pytest.approx(rounds[0], rel=0.01)
 

@@ -22,7 +22,7 @@ from dspark_mini.drafters.deepspec import fits_target, from_deepspec, to_deepspe
 from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.parts import current_config, own_parts
-from dspark_mini.drafters.trained import DrafterWeights
+from dspark_mini.drafters.trained import DrafterWeights, seeded_weights
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.model.transformer import check_feature_layers
@@ -47,8 +47,7 @@ def blank_model(
     config: DraftConfig, target: Target, vocabulary: Tensor | None = None, seed: int = 0
 ) -> Any:
     """The :class:`.DraftModel` or :class:`.EagleModel` that ``config`` describes, at random."""
-    with torch.random.fork_rng(devices=[]):  # leave no trace on the global random state
-        torch.default_generator.manual_seed(seed)
+    with seeded_weights(seed):
         return (EagleModel if config.autoregressive else DraftModel)(config, target, vocabulary)
 
 
@@ -163,8 +162,7 @@ def load_model(folder: Path | str, target: Target, build: Build | None = None) -
 
 def built(model: DrafterWeights, build: Build, seed: int = 0) -> DrafterWeights:
     """``build(model)``, checked, with seeded starting weights and on the target's device."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded_weights(seed):
         result = build(model)
     if not isinstance(result, DrafterWeights):
         raise DSparkError(f"build must return the model, not {type(result).__name__}.")

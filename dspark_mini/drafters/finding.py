@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -68,6 +69,17 @@ def fitted_folder(name: str | Path, folder: Path) -> Path:
     by_path = isinstance(name, Path) or (name not in KINDS and Path(name).expanduser().is_dir())
     theirs = any(folder.resolve().is_relative_to(Path(p).resolve()) for p in (DATA, HF_HUB_CACHE))
     return home() / "fitted" / weights_hash(folder) if theirs and not by_path else folder
+
+
+def folder_to_fit(name: str | Path, folder: Path) -> Path:
+    """:func:`fitted_folder`, once it is known that it can be written to."""
+    out = fitted_folder(name, folder)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise DSparkError(f"The result could not be saved in {out}: {error.strerror}.") from None
+    return out
 
 
 def fitted_file(name: str | Path, folder: Path, file: str) -> Path:

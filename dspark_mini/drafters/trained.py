@@ -1,6 +1,7 @@
 """What all drafters with weights share: a vocabulary, and a frozen copy to decode with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,19 @@ from dspark_mini.verify import Draft
 
 #: Takes the tokens ``[B]`` before the next slot. Gives its logits ``[B, S]`` and state ``[B, D]``.
 Step = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@contextmanager
+def seeded_weights(seed: int = 0) -> Iterator[None]:
+    """Modules that are made in here get seeded float32 weights, whatever PyTorch's global state."""
+    default = torch.get_default_dtype()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)
 
 
 class DrafterWeights(nn.Module):

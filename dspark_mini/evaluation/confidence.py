@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
 
 MIN_ROUNDS = 100
+_floats = partial(torch.tensor, dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Rounds:
         """``[rounds, K]`` c, after dividing the logits by ``temperatures``."""
         if self.logits is None:
             raise DSparkError("This drafter has no confidence head.")
-        return (self.logits / torch.tensor(temperatures)).sigmoid()
+        return (self.logits / _floats(temperatures)).sigmoid()
 
 
 def replay_of(drafter: Drafter, rounds: Rounds) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +79,7 @@ def record_rounds(
     if len(kept) < MIN_ROUNDS:
         raise DSparkError(f"{len(kept)} rounds are too few: give more prompts, for {MIN_ROUNDS}.")
     accepted = torch.tensor([r.accepted for _, r in kept])
-    found = torch.tensor([r.confidence_logits for _, r in kept])
+    found = _floats([r.confidence_logits for _, r in kept])
     logits = found if found.numel() else None
     return Rounds(logits, accepted, survived(accepted, size), torch.tensor([i for i, _ in kept]))
 
@@ -86,11 +88,11 @@ def fit_calibration(rounds: Rounds) -> Calibration:
     """STS temperatures, with the statistics that the schedulers start from."""
     rates = conditional_rates(rounds.labels)
     if rounds.logits is None:
-        return Calibration([1.0] * len(rates), rates, [torch.tensor(rates).cumprod(0).tolist()])
+        return Calibration([1.0] * len(rates), rates, [_floats(rates).cumprod(0).tolist()])
     temperatures = fit_temperatures(rounds.logits, rounds.labels)
     survival = rounds.confidence(temperatures).cumprod(1)
     # 16 quantiles of each slot, interleaved so that any few in a row span the range.
-    levels = (torch.arange(16) * 7 % 16 + 0.5) / 16
+    levels = (_floats(range(16)) * 7 % 16 + 0.5) / 16
     return Calibration(temperatures, rates, survival.quantile(levels, dim=0).tolist())
 
 
@@ -103,7 +105,7 @@ def score(confidence: Tensor, labels: Tensor) -> pd.DataFrame:
     rows, generator = [], torch.Generator().manual_seed(0)
     for k, (a, label) in enumerate(zip(confidence.cumprod(1).T, labels.T, strict=True), start=1):
         ideal = torch.bernoulli(a.expand(50, -1), generator=generator)
-        noise = torch.tensor([calibration_error(a, drawn) for drawn in ideal])
+        noise = _floats([calibration_error(a, drawn) for drawn in ideal])
         both = 0 < label.mean() < 1
         rows.append(
             {
@@ -121,7 +123,7 @@ def score(confidence: Tensor, labels: Tensor) -> pd.DataFrame:
 def before_and_after(rounds: Rounds, calibration: Calibration) -> pd.DataFrame:
     """The scores of a calibration on rounds that it was not fitted to, with a last row of means."""
     if rounds.logits is None:
-        table = score(torch.tensor(calibration.rates).expand_as(rounds.labels), rounds.labels)
+        table = score(_floats(calibration.rates).expand_as(rounds.labels), rounds.labels)
     else:
         table = score(rounds.confidence(calibration.temperatures), rounds.labels)
         table.insert(1, "ece_before", score(rounds.confidence(), rounds.labels).ece)

@@ -7,15 +7,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 from dspark_mini.drafters.checkpoint import blank_model, load_model, training_stages
 from dspark_mini.drafters.loading import TRAINED, drafter_folder
 from dspark_mini.drafters.model import DraftModel
-from dspark_mini.evaluation.acceptance import interval, resampled_ratio
-from dspark_mini.experiments.replay import Replay
+from dspark_mini.engine.replay import Replay
+from dspark_mini.evaluation.compare import paired, scored
 from dspark_mini.experiments.study import Study, Tables
 from dspark_mini.progress import each
 from dspark_mini.prompts import shipped_prompts
@@ -61,23 +60,10 @@ RUNS = [
 
 
 def summarise(scores: pd.DataFrame, baseline: pd.DataFrame | None = None) -> pd.DataFrame:
-    """One row: the mean over domains of replayed accepted length, and the gain over ``baseline``.
-
-    Both have 95% intervals over prompts. The gain's is paired, since both runs met the same text.
-    """
-
-    def measure(table: pd.DataFrame) -> tuple[pd.Series, np.ndarray]:
-        groups = table.groupby("domain", sort=False)
-        samples = [resampled_ratio(g.tokens, g.rounds, i) for i, (_, g) in enumerate(groups)]
-        return groups.tokens.sum() / groups.rounds.sum(), np.mean(samples, 0)
-
-    lengths, samples = measure(scores)
-    row = {"accepted_length": lengths.mean(), **interval(samples), **lengths}
-    if baseline is not None:
-        others, other_samples = measure(baseline)
-        row["gain"] = lengths.mean() / others.mean() - 1
-        row |= {f"gain_{end}": x for end, x in interval(samples / other_samples - 1).items()}
-    return pd.DataFrame([row])
+    """One row: accepted length in all and by domain, and the gain over ``baseline``."""
+    groups = scores.groupby("domain", sort=False)
+    row = {k: x for k, x in paired(scores, baseline).items() if not k.startswith("difference")}
+    return pd.DataFrame([row | dict(groups.tokens.sum() / groups.rounds.sum())])
 
 
 def ablations(study: Study) -> Tables:
@@ -185,4 +171,4 @@ def _scorer(study: Study, layers: Sequence[int]) -> Callable[[DraftModel], pd.Da
     """Scores models on one set of responses, which is written when it is first needed."""
     settings = study.target, study.prompts, layers, study.max_new_tokens
     replay = cache(partial(Replay.record, *settings, seed=study.seed))
-    return lambda model: pd.DataFrame(replay().score(model), columns=["domain", "tokens", "rounds"])
+    return lambda model: scored(replay(), model.drafter())

@@ -92,7 +92,7 @@ def train(
         raise DSparkError("There are no examples to train on.")
     usual: Any = eagle_losses if model.config.autoregressive else batch_losses
     device, reader = model.target.device, model.feature_matrix()
-    scale = torch.ones((), device=device) if reader is None else feature_scale(examples).to(device)
+    scale = (torch.tensor(1) if reader is None else feature_scale(examples)).to(device)
     optimizer = Optimizer(model, recipe, steps, model.target.dtype, model.inner_matrices())
     logits_each = recipe.anchors * model.config.block_size * len(model.vocabulary)
     micro_size = max(1, MICRO_BATCH_LOGITS[device.type] // logits_each)
