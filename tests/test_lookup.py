@@ -9,8 +9,12 @@ from conftest import PARITY
 from hypothesis import given
 from hypothesis import strategies as st
 from test_drafters import drafted
+from test_gpu_path import Reads
 
 from dspark_mini import DSparkError, Engine, compare, load_drafter
+from dspark_mini.cli import fit_lookup as fit_command
+from dspark_mini.cli.calibrate import calibrate
+from dspark_mini.decode import begin
 from dspark_mini.drafters.checkpoint import blank_model
 from dspark_mini.drafters.loading import available_drafters, default_drafter, drafter_folder
 from dspark_mini.drafters.lookup import LONGEST, LookupDrafter, LookupHead, Matches
@@ -19,6 +23,7 @@ from dspark_mini.evaluation.exactness import audit, sequence_probabilities
 from dspark_mini.model.reference import reference_generate, reference_model
 from dspark_mini.prompts import shipped_prompts
 from dspark_mini.sampling import Sampler
+from dspark_mini.storage import DATA
 from dspark_mini.training.lookup import fit_lookup
 from dspark_mini.training.responses import respond
 
@@ -126,6 +131,29 @@ def test_a_confidence_depends_on_earlier_guesses_and_not_on_its_own(mini):
         same = int((one.tokens == other.tokens).cumprod(1).sum())
         equal = (one.confidence_logits == other.confidence_logits)[0]
         assert equal[: same + 1].all() and not equal[same + 1]
+
+
+def test_it_reads_from_the_device_no_more_than_its_base(tiny, tiny_dspark, monkeypatch):
+    drafter = LookupDrafter(tiny_dspark, LookupHead(tiny.config.hidden_size))
+    requests = [begin(tiny, prompt, 30, []) for prompt in ([1, 2, 1, 2], [3])]
+    batch = Engine(tiny, drafter, "fixed").new_batch(requests, Sampler(seed=0, lazy=True))
+    batch.admit(list(enumerate(requests)))
+    with Reads(monkeypatch) as reads:
+        batch.step()
+    assert reads.count == 2
+
+
+def test_one_command_fits_a_shipped_drafter_without_writing_into_the_package(mini, monkeypatch):
+    monkeypatch.setattr(fit_command, "CALIBRATION_PROMPTS", 6)
+    before = {path: path.stat().st_mtime_ns for path in DATA.rglob("*")}
+    fit_command.fit_lookup("qwen3-mini", "dflash", responses=8)
+    calibrate("qwen3-mini", "dspark", per_domain=2, replace=True)
+    assert before == {path: path.stat().st_mtime_ns for path in DATA.rglob("*")}
+    assert load_drafter("dflash-lookup", mini).calibration is not None
+    shipped = load_drafter(drafter_folder("dspark", mini), mini).calibration
+    assert load_drafter("dspark", mini).calibration not in (None, shipped)
+    with pytest.raises(DSparkError, match="--replace"):
+        fit_command.fit_lookup("qwen3-mini", "dflash")
 
 
 def test_a_fitted_head_gains_on_other_prompts(mini):

@@ -39,23 +39,23 @@ def correctness(device: torch.device, dtype: torch.dtype) -> Iterator[Verdict]:
     prompts = [exact.encode(prompt.text) for prompt in shipped_prompts("test", 2)]
     reference = reference_model(exact)
     expected = [reference_generate(reference, ids, 32, 0) for ids in prompts]
-    for name, graphs in product((None, "ngram", *TRAINED), (False, True)):
+    for name, graphs in product((None, "ngram", *TRAINED, "dspark-lookup"), (False, True)):
         engine = Engine(exact, name and load_drafter(name, exact), "fixed", 4, graphs)  # type: ignore[arg-type]
         run = engine.generate(prompts, 32, 0)
         same = sum(c.token_ids == ids for c, ids in zip(run, expected, strict=True))
         label = f"greedy, {name or 'plain'}" + ", graphs" * graphs
         yield label, same == len(prompts), f"{same} of {len(prompts)} equal those of transformers"
-    for graphs in (False, True):
-        engine = Engine(exact, load_drafter("dspark", exact), "fixed", 64, graphs)
-        result = audit(engine, prompts[0], AUDIT_SAMPLES)
-        yield "audit" + ", graphs" * graphs, result.passed, f"p-value {result.p_value:.3f}"
+    for name, graphs in product(("dspark", "dspark-lookup"), (False, True)):
+        engine = Engine(exact, load_drafter(name, exact), "fixed", 64, graphs)
+        result = audit(engine, prompts[0], AUDIT_SAMPLES, seed=0)
+        yield f"audit, {name}" + ", graphs" * graphs, result.passed, f"p-value {result.p_value:.3f}"
     yield from _in_precision(load_target("qwen3-mini", device, dtype), prompts)
 
 
 def _in_precision(target: Target, prompts: list[list[int]]) -> Iterator[Verdict]:
     responses = respond(target, shipped_prompts("train", 6), 48)
     for kind in TRAINED:
-        run = Engine(target, load_drafter(kind, target), "fixed").generate(prompts, 48)
+        run = Engine(target, load_drafter(kind, target), "fixed").generate(prompts, 48, seed=0)
         length = accepted_length(run)  # an overflow shows as a drafter that is never right
         yield f"decoding, {kind}", length > 1.2, f"accepted length {length:.2f}"
 
@@ -77,7 +77,7 @@ def step_times(target: Target) -> pd.DataFrame:
     reference = random_reference(target)
 
     def ours(engine: Engine, tokens: int) -> int:
-        return len(engine.generate([ids], tokens)[0].rounds)
+        return len(engine.generate([ids], tokens, seed=0)[0].rounds)
 
     decoders: dict[str, Any] = {
         "transformers": lambda tokens: len(reference_generate(reference, ids, tokens, 0.7)) - 1
@@ -118,5 +118,10 @@ def rehearsal(target: Target, prompts: int, max_new_tokens: int, steps: int) -> 
         drafter = as_drafter(load_model(folder / "drafter", target))
     rounds = stage("calibration", record_rounds, drafter, chosen[:16], max_new_tokens)
     engine = Engine(target, drafter.calibrated(fit_calibration(rounds)))
-    stage("decoding", engine.generate, [prompt.text for prompt in chosen[:32]], max_new_tokens)
+    stage(
+        "decoding",
+        partial(engine.generate, seed=0),
+        [prompt.content for prompt in chosen[:32]],
+        max_new_tokens,
+    )
     return pd.DataFrame(rows)
