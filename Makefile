@@ -40,7 +40,7 @@ lint-workflows:
 test-book: book
 	$(BIN)/pytest -q -m browser tests/test_pages.py
 
-# Run a chapter and the playground in a real JupyterLab, likewise.
+# Drive a chapter, the playground and Formgrader in a real JupyterLab, likewise.
 test-lab: .venv/installed
 	$(BIN)/pytest -q -m browser tests/test_jupyterlab.py
 
@@ -74,6 +74,7 @@ test-colab: wheel _build/colab/installed
 sync: .venv/installed
 	$(BIN)/python -m tools.notebooks
 	$(BIN)/python -m tools.results
+	$(BIN)/python -m tools.questions
 
 # The file to upload beside a notebook on Colab.
 wheel: .venv/installed

@@ -1,5 +1,6 @@
-"""Notebooks in a real JupyterLab on this machine, driven in Chromium. Run by ``make test-lab``."""
+"""Notebooks and Formgrader in a real JupyterLab, driven in Chromium. Run by ``make test-lab``."""
 
+import csv
 import json
 import os
 import subprocess
@@ -12,7 +13,9 @@ from playwright.sync_api import expect
 
 from tests.browsing import chromium
 from tools import ROOT
+from tools.marking.__main__ import mark_class
 from tools.setup_cell import tagged
+from tools.students import NO_ANSWER, student_edition
 
 PATIENCE = 300  # seconds, for a busy machine
 SCREENSHOTS = ROOT / "_build/screenshots"
@@ -22,9 +25,18 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """The folder and the address of a JupyterLab with no personal settings."""
-    home, folder = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("notebooks")
+def submissions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("class")
+    handout = nbformat.writes(student_edition(ROOT / "book/03_collisions.ipynb"))
+    (folder / "written.ipynb").write_text(handout.replace(NO_ANSWER, "I think so.", 1))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, submissions):
+    """The folder and address of a JupyterLab with no personal settings, in a folder of marks."""
+    home, folder = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("marks")
+    mark_class(submissions, folder, [3])
     places = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "DSPARK_HOME"]
     environment = dict.fromkeys(places, str(home)) | {"DSPARK_TARGET": "qwen3-mini"}
     options = [
@@ -45,17 +57,23 @@ def server(tmp_path_factory):
             process.terminate()
 
 
+def visit(browser, server, path, height):
+    _, info = server
+    page = browser.new_page(viewport={"width": 1000, "height": height})
+    page.route(lambda url: not url.startswith(info["url"]), lambda route: route.abort())
+    page.goto(f"{info['url']}{path}?token={info['token']}")
+    return page
+
+
 def run_all(browser, server, name, *extra):
     """Open one of the book's notebooks, with ``extra`` cells, and choose Run All Cells."""
-    folder, info = server
+    folder, _ = server
     notebook = nbformat.read(ROOT / "book" / name, 4)
     notebook.cells += map(nbformat.v4.new_code_cell, [*extra, "print('The', 'end.')"])
     nbformat.write(notebook, folder / name)
 
     # JupyterLab draws only the cells that are in view, so the window is as tall as the notebook.
-    page = browser.new_page(viewport={"width": 1000, "height": 16_000})
-    page.route(lambda url: not url.startswith(info["url"]), lambda route: route.abort())
-    page.goto(f"{info['url']}doc/tree/{name}?token={info['token']}")
+    page = visit(browser, server, f"doc/tree/{name}", height=16_000)
     kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
     page.wait_for_function(f"{kernel}?.status == 'idle'", timeout=PATIENCE * 1000)
     page.get_by_role("menuitem", name="Run", exact=True).click()
@@ -136,3 +154,23 @@ def test_the_playground_takes_the_readers_settings(browser, server):
     expect(shown).to_contain_text("needs a drafter with")
     shown.get_by_label("scheduler").select_option("default")
     expect(shown).to_contain_text("Drafter ngram, scheduler default")
+
+
+def test_a_mark_typed_into_formgrader_reaches_the_csv(browser, server, submissions):
+    folder, _ = server
+    page = visit(browser, server, "lab/workspaces/marking", height=1200)
+    page.get_by_role("menuitem", name="Nbgrader").click(timeout=PATIENCE * 1000)
+    page.locator(".lm-Menu").get_by_text("Formgrader", exact=True).click()
+    form = page.frame_locator("iframe")
+    for link in ("Manual Grading", "coursework", "answers", "Submission #1"):
+        form.get_by_role("link", name=link).click()
+    expect(form.locator("input#written_3_3")).to_have_attribute("placeholder", "0")
+    expect(form.locator("body")).to_contain_text("I think so.")
+    with page.expect_response(lambda response: response.request.method == "PUT"):
+        form.locator("input#written_3_1").fill("1.5")
+        form.locator("input#written_3_1").blur()
+    page.screenshot(path=SCREENSHOTS / "formgrader.png")
+
+    mark_class(submissions, folder, [3])
+    [row] = csv.DictReader((folder / "marks.csv").read_text("utf-8-sig").splitlines())
+    assert (row["written_3_1"], row["total"], row["unmarked"]) == ("1.5", "1.5", "0")

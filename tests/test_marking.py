@@ -11,11 +11,12 @@ from copy import deepcopy
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell
+from nbgrader.api import Gradebook
 
 from dspark_mini.coursework import TASKS
 from tools import ROOT
 from tools.marking.__main__ import mark_class, set_chapters
-from tools.marking.course import ASSIGNMENT, NOTEBOOK, student_id
+from tools.marking.course import ASSIGNMENT, NOTEBOOK, Course, student_id
 from tools.marking.sheet import inert
 from tools.marking.submission import read_submission
 from tools.marking.trial import NoMarks, mark, verdict
@@ -64,8 +65,6 @@ def run_marking(folder, *options):
 
 @pytest.mark.marking
 def test_a_class_gets_the_expected_marks(tmp_path):
-    from nbgrader.api import Gradebook
-
     def edit_checks(cells):
         for cell in cells:
             if "check" in cell.metadata.get("tags", []):
@@ -208,9 +207,8 @@ def test_names_stay_text_and_stay_apart():
     assert len(set(ids)) == len(ids) and all(i.replace("-", "").isalnum() for i in ids)
 
 
+@pytest.mark.marking
 def test_each_course_has_a_secret_seed_that_the_handout_lacks(tmp_path):
-    from tools.marking.course import Course
-
     seeds = []
     for name in ("a", "b", "a"):
         course = Course(tmp_path / name, BOOK[2][1], seconds=5)

@@ -10,10 +10,11 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
+from dspark_mini.coursework import TASKS
 from tools import ROOT
 from tools.chapter_times import END, GUIDE, START, TIMES, guide_text, markdown_table, measure
 from tools.notebooks import CHAPTERS, sync, task_of
-from tools.questions import chapter_of, questions
+from tools.questions import PAGE, chapter_of, page_text, questions
 from tools.setup_cell import tagged
 from tools.students import NO_ANSWER, write_students
 
@@ -148,3 +149,9 @@ def test_a_run_that_failed_or_stopped_has_no_time():
 
 def test_the_guide_shows_the_recorded_times():
     assert (ROOT / GUIDE).read_text(encoding="utf-8") == guide_text(), "Run `make sync`."
+
+
+def test_the_manual_lists_what_the_chapters_set():
+    text = PAGE.read_text(encoding="utf-8")
+    assert text == page_text(), "Run `make sync`."
+    assert all(f"`{name}` ({task.points})" in text for name, task in TASKS.items())

@@ -1,13 +1,21 @@
-"""What a chapter asks of a student, read from the chapter itself."""
+"""What a chapter asks of a student, read from the chapter itself.
+
+Run as a script, as by ``make sync``, it lists the questions in the manual.
+"""
 
 import re
 from dataclasses import dataclass
 from itertools import pairwise
 
+import nbformat
+
 from dspark_mini.coursework import Task
-from tools.notebooks import task_of
+from tools import ROOT
+from tools.notebooks import CHAPTERS, task_of
 from tools.setup_cell import tagged
 
+PAGE = ROOT / "book/reference/coursework.md"
+TABLE = re.compile(r"(?<=<!-- coursework: written by `make sync` -->).*?(?=<!-- end)", re.DOTALL)
 OPENING = re.compile(r"^\*\*(?P<number>\d+)\. (?P<title>.+?)\*\*.*", re.MULTILINE | re.DOTALL)
 FOLD = re.compile(r"</?details>|<summary>.*?</summary>")
 
@@ -96,3 +104,25 @@ def as_markdown(cell):
     if cell.cell_type == "code":
         return f"````python\n{cell.source}\n````"
     return FOLD.sub("", cell.source).strip()
+
+
+def page_text():
+    """The manual's page on coursework, with its table of points brought up to date."""
+    rows = [["Chapter", "Assignments", "Coding exercise", "Written", "Points"], ["---"] * 5]
+    for path in filter(chapter_of, CHAPTERS):
+        asked = questions(nbformat.read(path, as_version=4), chapter_of(path))
+        tasks = {f"`{q.name}` ({q.points})": q.task.origin for q in asked if q.task}
+        row = [
+            f"[{chapter_of(path)}](../{path.name})",
+            ", ".join(text for text, origin in tasks.items() if origin),
+            ", ".join(text for text, origin in tasks.items() if not origin),
+            " + ".join(str(q.points) for q in asked if not q.task),
+            str(sum(q.points for q in asked)),
+        ]
+        rows.append(row)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return TABLE.sub(f"\n\n{table}\n\n", PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_text(), encoding="utf-8")

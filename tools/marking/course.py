@@ -57,16 +57,17 @@ def source_notebook(questions, seed, seconds):
     cells = [cell(new_code_cell, SETUP, "setup")]
     for question in questions:
         name, points = question.name, question.points
+        # A heading of just the name would take the HTML id by which Formgrader saves the mark.
+        about = f"### Question `{name}`\n\n{question.text}"
+        cells.append(cell(new_markdown_cell, about, f"about-{name}"))
         if question.task:
             cells += [
-                cell(new_markdown_cell, f"## `{name}`", f"about-{name}"),
                 cell(new_code_cell, "", f"code-{name}", solution=True),
                 cell(new_code_cell, f"mark({name!r}, {seed=}, {seconds=})", name, points),
             ]
         else:
             rubric = f"{question.rubric_text}\n\n**Reference answer.**\n\n{question.reference}"
             cells += [
-                cell(new_markdown_cell, f"## `{name}`\n\n{question.text}", f"about-{name}"),
                 cell(new_markdown_cell, "", name, points, solution=True),
                 cell(new_markdown_cell, rubric, f"rubric-{name}"),
             ]
