@@ -1,6 +1,7 @@
 """What a chapter's setup cell opens: a target, held-out prompts, the checks and the scoreboard."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.loading import load_target
 from dspark_mini.prepare import MINUTES, prepare
 from dspark_mini.prompts import Prompt, Split, shipped_prompts
+from dspark_mini.sampling import Sampler
 from dspark_mini.training.responses import Response, gather_responses
 from dspark_mini.viz.interactive import fold_solutions
 from dspark_mini.viz.plots import show_table
+
+#: Decodes a prompt's token ids with a sampler, up to a number of new tokens.
+Loop = Callable[[list[int], Sampler, int], Completion]
 
 
 class Lab(Workbook):
@@ -47,7 +52,7 @@ class Lab(Workbook):
 
     def plain_completions(self, per_domain: int = 3) -> list[Completion]:
         """The target's own 64-token responses to :meth:`prompts`, the same in every chapter."""
-        return Engine(self.target).generate([p.text for p in self.prompts(per_domain)], 64, seed=0)
+        return Engine(self.target).generate(self.prompts(per_domain), 64, seed=0)
 
     def responses(self, split: Split, count: int) -> list[Response]:
         """Training responses to ``count`` prompts of a split, spread evenly over it."""
@@ -55,9 +60,18 @@ class Lab(Workbook):
         prompts = prompts[:: max(1, len(prompts) // count)][:count]
         return gather_responses(self.target, prompts)
 
-    def scoreboard(self, drafters: Mapping[str, Drafter | Engine]) -> HTML:
-        """Race plain decoding and the given drafters on the same nine prompts."""
-        table = race(self.target, our_decoders(self.target, drafters), self.prompts(3), 96)
+    def scoreboard(
+        self, drafters: Mapping[str, Drafter | Engine], loops: Mapping[str, Loop] | None = None
+    ) -> HTML:
+        """Race plain decoding, the drafters and any decode loops on the same nine prompts."""
+
+        def decode(loop: Loop, ids: list[int], limit: int, temperature: float, seed: int) -> Any:
+            done = loop(ids, Sampler(temperature, seed=seed, device=self.target.device), limit)
+            return len(done.token_ids), done.round_lengths
+
+        decoders = our_decoders(self.target, drafters)
+        decoders |= {name: partial(decode, loop) for name, loop in (loops or {}).items()}
+        table = race(self.target, decoders, self.prompts(3), 96, seed=0)
         speed = "{0.tokens_per_s:.0f} ({0.low:.0f} to {0.high:.0f})".format
         table["tokens/s (95% interval)"] = [speed(row) for row in table.itertuples()]
         table = table[["decoder", "accepted_length", "tokens/s (95% interval)", "speedup"]]

@@ -15,6 +15,7 @@ from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.scheduling.costs import CostTable, Curve
 from dspark_mini.scheduling.early_exit import EarlyExit, best_slots
 from dspark_mini.scheduling.lossy import LossyDeeperFirst, LossyGlobalSearch, LossyNewcomers
+from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler, rank
 from dspark_mini.scheduling.static import FixedLength, StaticThreshold
 
@@ -91,6 +92,7 @@ LOSSLESS = {
     "async": lambda costs: AsyncScheduler(costs, [0.9] * 7),
     "async, lag 1": lambda costs: AsyncScheduler(costs, [0.6] * 7, lag=1),
     "early exit": lambda costs: EarlyExit(PrefixScheduler(costs), costs, TYPICAL),
+    "online": lambda costs: OnlineScheduler(costs, TYPICAL),
 }
 
 
@@ -133,6 +135,27 @@ def test_a_peek_at_any_later_slot_is_caught(guess, slot):
 @pytest.mark.parametrize("world", ["seven slots", "seven mild slots"])
 def test_the_mean_confidence_of_the_rest_leaks(world):
     assert exact_bias(Gate(3, slice(3, None), 0.6 + 1e-9), WORLDS[world]) > 0.01
+
+
+def test_a_scheduler_for_shorter_blocks_is_audited_on_those():
+    world = WORLDS["seven slots"]
+    assert exact_bias(AsyncScheduler(CLIFFS, [0.9, 0.9]), world) < 1e-12
+    assert exact_bias(LossyNewcomers(CLIFFS, [0.9, 0.9]), world) > 0.01
+
+
+def test_the_audit_tells_a_scheduler_the_time():
+    class Turning(LossyGlobalSearch):
+        honest = True
+
+        def timed(self, requests, slots, guesses, seconds):
+            self.honest = False
+
+        def choose(self, request_ids, confidence):
+            return (
+                [0] * len(request_ids) if self.honest else super().choose(request_ids, confidence)
+            )
+
+    assert exact_bias(Turning(CLIFFS), WORLDS["joins and departures"]) > 1e-3
 
 
 def test_the_papers_counterexample():

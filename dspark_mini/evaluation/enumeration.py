@@ -4,13 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
 import numpy as np
 
-from dspark_mini.scheduling.protocol import Scheduler, fresh, scheduled_lengths, slots_to_draft
+from dspark_mini.errors import DSparkError
+from dspark_mini.scheduling.protocol import (
+    Scheduler,
+    fresh,
+    report_time,
+    scheduled_lengths,
+    slots_to_draft,
+)
 
 Tokens = tuple[int, ...]
 Texts = tuple[Tokens, ...]  #: One response for each request.
@@ -85,7 +92,9 @@ def output_distribution(scheduler: Scheduler, world: Sequence[ToyRequest]) -> di
         state, _ = deepcopy(planned(calls[:-1], len(ids)))
         if not confidence[0]:  # nothing was drafted
             return state, [0] * len(ids)
-        return state, scheduled_lengths(state, ids, np.array(confidence))
+        lengths = scheduled_lengths(state, ids, np.array(confidence))
+        report_time(state, len(ids), len(confidence[0]), sum(lengths), seconds=1 + sum(lengths))
+        return state, lengths
 
     @cache
     def planned(calls: Calls, requests: int) -> tuple[Scheduler, int]:
@@ -132,8 +141,23 @@ def _confidence(request: ToyRequest, text: Tokens, draft: Tokens) -> tuple[float
     return tuple(slot[token] for slot, token in zip(request.confidence, previous, strict=False))
 
 
+def _refuses(scheduler: Scheduler, world: Sequence[ToyRequest]) -> bool:
+    trial, requests = deepcopy(scheduler), len(world)
+    try:
+        slots = slots_to_draft(trial, requests, len(world[0].confidence))
+        trial.choose(range(requests), np.ones((requests, max(slots, 1))))
+    except DSparkError:
+        return True
+    return False
+
+
 def exact_bias(scheduler: Scheduler, world: Sequence[ToyRequest]) -> float:
-    """The total variation between the scheduler's output and the target's. Lossless means 0."""
+    """The total variation between the scheduler's output and the target's. Lossless means 0.
+
+    A scheduler whose costs or prior are for a shorter block is tried on the longest that it takes.
+    """
+    while len(world[0].confidence) > 2 and _refuses(scheduler, world):
+        world = [replace(request, confidence=request.confidence[:-1]) for request in world]
     output, distance = output_distribution(scheduler, world), 0.0
     for texts in product(*(product((0, 1), repeat=request.length) for request in world)):
         wanted = math.prod(chance(r.p, (), text) for r, text in zip(world, texts, strict=True))
