@@ -1,12 +1,15 @@
 """The committed notebooks: in step with the library, executed, and complete."""
 
+import ast
 import json
 import re
+from itertools import pairwise
 
 import nbformat
 import pytest
 
-from tools.notebooks import CHAPTERS, definition, origin
+from dspark_mini.coursework import TASKS
+from tools.notebooks import CHAPTERS, definition, origin, task_of
 
 NOTEBOOKS = {path.stem: nbformat.read(path, as_version=4) for path in CHAPTERS}
 NUMBERED = [name for name in NOTEBOOKS if name[0].isdigit()]
@@ -25,6 +28,7 @@ CORE = {
     10: ["best_budget", "LossyGlobalSearch", "LossyDeeperFirst", "audit"],
     11: ["AsyncScheduler", "best_slots"],
     12: ["OnlineCosts"],
+    13: ["Matches", "LookupHead"],
 }
 
 
@@ -54,11 +58,44 @@ def test_nothing_is_imported_before_the_chapter_that_builds_it(name):
 
 @pytest.mark.parametrize("name", NUMBERED)
 def test_each_definition_is_used_by_the_cells_below_it(name):
-    cells = [cell for cell in code_cells(name) if cell not in tagged(name, "solution")]
+    aside = tagged(name, "solution") + tagged(name, "check")
+    cells = [cell for cell in code_cells(name) if cell not in aside]
     for index, cell in enumerate(cells):
         if origin(cell):
             defined, below = origin(cell).split(".")[-1], cells[index + 1 :]
             assert any(re.search(rf"(?<![\w.`]){defined}\b", other.source) for other in below)
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_each_task_is_set_in_its_chapter_and_then_checked(name):
+    cells = NOTEBOOKS[name].cells
+    found = [(task_of(cell), cell, below) for cell, below in pairwise(cells) if task_of(cell)]
+    wanted = [task.name for task in TASKS.values() if task.chapter == int(name[:2])]
+    assert sorted(task.name for task, _, _ in found) == sorted(wanted)
+    for task, cell, below in found:
+        assert cell.metadata.task == below.metadata.task == task.name
+        assert below.source == task.check, "Out of step: run `make sync`."
+        assert task.origin or cell.source.endswith(task.stub), "Out of step: run `make sync`."
+
+
+def nodes(name, kind):
+    """The syntax nodes of one kind in a chapter's own cells, apart from its solutions."""
+    aside = tagged(name, "solution") + tagged(name, "setup")
+    trees = [ast.parse(c.source) for c in code_cells(name) if c not in aside and not origin(c)]
+    return [node for tree in trees for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_a_failed_claim_says_what_it_was(name):
+    bare = [ast.unparse(node) for node in nodes(name, ast.Assert) if not node.msg]
+    assert not bare, "Use lab.expect."
+
+
+@pytest.mark.parametrize("name", ["intro", *NUMBERED])
+def test_sampled_text_names_its_seed(name):
+    for call in nodes(name, ast.Call):
+        if getattr(call.func, "attr", None) in ("generate", "stream"):
+            assert re.search(r"\bseed=|temperature=0\b(?!\.)", ast.unparse(call))
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -1,8 +1,12 @@
 """The checks pass every right answer and no wrong one, and a notebook runs the reader's code."""
 
+import re
+
+import nbformat
 import numpy as np
 import pytest
 import torch
+from nbclient import NotebookClient
 
 from dspark_mini import DSparkError
 from dspark_mini.coursework import TASKS
@@ -13,6 +17,9 @@ from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.verify import Draft
 from tests import answers
 from tests.answers import MISTAKES, built, edited, stub
+from tools import ROOT
+from tools.notebooks import task_of
+from tools.setup_cell import tagged
 
 ASSIGNMENTS = [name for name, task in TASKS.items() if task.origin]
 EXERCISES = [name for name in TASKS if name not in ASSIGNMENTS]
@@ -172,3 +179,21 @@ def test_grading_is_silent_and_leaves_the_global_random_state(capsys):
     assert torch.equal(before, torch.get_rng_state()) and not capsys.readouterr().out
     with pytest.raises(DSparkError, match="no task 'verfy'"):
         Workbook().grade("verfy", None)
+
+
+def test_chapter_2_runs_to_its_end_on_a_verifier_that_accepts_everything(monkeypatch):
+    monkeypatch.setenv("DSPARK_TARGET", "qwen3-mini")
+    notebook = nbformat.read(ROOT / "book/02_exact_guessing.ipynb", as_version=4)
+    notebook.cells = [cell for cell in notebook.cells if not tagged(cell, "solution")]
+    for cell in notebook.cells:
+        if (task := task_of(cell)) and task.name != "verify":
+            cell.source = task.stub
+        elif task:
+            cell.source = re.sub(r"accepted = accept_prefix.*", "accepted = lengths", cell.source)
+    NotebookClient(notebook, kernel_name="python3").execute()
+
+    [board] = [cell.outputs[-1] for cell in notebook.cells if "lab.scoreboard" in cell.source]
+    text = " ".join(re.sub(r"<[^>]*>", " ", board.data["text/html"]).split())
+    lengths = re.findall(r"n-gram(?:, our loop)? (\d\.\d\d)", text)
+    assert len(lengths) == 2 and min(map(float, lengths)) > 3  # a right verifier gets about 1.4
+    assert "your wrong verify" in text
