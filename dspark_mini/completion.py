@@ -39,6 +39,8 @@ class Completion:
         finish_reason: ``"stop"`` or ``"length"``, or ``None`` while it is growing.
         fates: How each of ``token_ids`` came about.
         rounds: Every round. The first token comes from reading the prompt and is in none.
+        overrun: Whether a draft that lands exactly on the limit is followed by one more round, as
+            in DeepSpec. That round adds no token, but it counts towards the accepted length.
     """
 
     prompt_ids: list[int] = field(repr=False)
@@ -49,6 +51,7 @@ class Completion:
     finish_reason: Literal["stop", "length"] | None = None
     fates: list[Fate] = field(default_factory=list, repr=False)
     rounds: list[Round] = field(default_factory=list, repr=False)
+    overrun: bool = field(default=False, repr=False, compare=False)
 
     @property
     def sequence(self) -> list[int]:
@@ -93,7 +96,5 @@ class Completion:
         self.fates += fates[: len(tokens)][:room]
         if self.token_ids[-1] in self.stop_token_ids:
             self.finish_reason = "stop"
-        # As in DeepSpec, drafting goes on until the anchor lies past the limit, so that our round
-        # lengths equal theirs. Plain decoding has no rounds to compare, and stops at the limit.
-        elif len(tokens) > room or (len(tokens) == room and not guesses):
+        elif len(tokens) > room or (len(tokens) == room and not (self.overrun and guesses)):
             self.finish_reason = "length"

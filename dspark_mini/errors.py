@@ -1,10 +1,23 @@
-"""The one exception that the library raises for bad input, and checks that raise it."""
+"""The exception that the library raises for bad input, and checks that raise it."""
 
+import re
 from numbers import Integral
 
 
 class DSparkError(ValueError):
     """A problem that the user can fix. The message names the cause."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a file
+
+
+class WriteError(DSparkError):
+    """A place is full or cannot be written to."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that prompt or model text cannot command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def require_integer(name: str, value: object, low: int, high: int | None = None) -> None:

@@ -2,12 +2,12 @@
 
 import math
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from numbers import Real
 from pathlib import Path
 
 from dspark_mini.drafters.checkpoint import load_model, save_calibration
@@ -18,8 +18,9 @@ from dspark_mini.evaluation.confidence import fit_calibration, record_rounds
 from dspark_mini.evaluation.frontier import mixed
 from dspark_mini.evaluation.speed import timed
 from dspark_mini.model.target import Target
+from dspark_mini.progress import say
 from dspark_mini.prompts import Prompt, shipped_prompts
-from dspark_mini.storage import read_json, write_json
+from dspark_mini.storage import digest, read_json, remove, require_unused, workspace, write_json
 from dspark_mini.training.features import cache_bytes, make_example
 from dspark_mini.training.loop import train
 from dspark_mini.training.pipeline import train_drafter
@@ -27,6 +28,7 @@ from dspark_mini.training.recipe import SMALL_BUDGET, named_recipe
 from dspark_mini.training.responses import BATCH, RESPONSE_TOKENS, Response
 from dspark_mini.training.start import draft_config, frequent_tokens, new_model
 
+FORMAT = 1  #: Of ``plan.json``.
 MINUTES = 20.0  #: The default budget.
 MAX_EPOCHS = 6  #: When the prompts or the disk run out, spare time goes into up to this many.
 CALIBRATION_PROMPTS = 36
@@ -40,35 +42,68 @@ class Plan:
     steps: int
 
 
-def prepare(target: Target, kinds: Sequence[str] = ("dspark",), minutes: float = MINUTES) -> None:
+def prepare(
+    target: Target, kinds: Sequence[str] = ("dspark",), minutes: float | None = None
+) -> None:
     """Train and calibrate those ``kinds`` of drafter that :func:`.load_drafter` cannot find.
 
     It says what it is doing, and carries on if it was interrupted. The first call fits all its
-    drafters into about ``minutes``. Later ones get the same data and steps, to compare fairly.
+    drafters into about ``minutes``, by default 20. Later ones get the same data and steps, to
+    compare fairly, so another budget is refused once a drafter is there.
     """
+    if isinstance(kinds, str):
+        raise DSparkError(f"kinds must be a list, such as [{kinds!r}].")
     if unknown := set(kinds) - set(TRAINED):
         raise DSparkError(f"Only {', '.join(TRAINED)} can be prepared, not {min(unknown)!r}.")
-    if not 0 < minutes < math.inf:
+    if minutes is not None and not (isinstance(minutes, Real) and 0 < minutes < math.inf):
         raise DSparkError(f"minutes must be above 0, got {minutes!r}.")
     missing = [kind for kind in dict.fromkeys(kinds) if existing_folder(kind, target) is None]
+    if not missing and minutes is None:
+        return
+    root = trained_folder("dspark", target).parent
+    plan = _earlier_plan(root, minutes, bool(missing))
     if not missing:
         return
-    root = trained_folder(missing[0], target).parent
-    _say(f"{target.name} has no {' or '.join(missing)} drafter yet. Preparing, into {root}.")
-    _say("If you stop it, it carries on next time. The target smollm2-135m needs no such wait.")
-    plan = _saved_plan(root / "plan.json", target, missing, minutes)
-    _say(f"Each drafter trains for {plan.steps:,} steps on {plan.responses:,} responses.")
+    for kind in missing:
+        require_unused(root / kind)
+    say(f"{target.name} has no {' or '.join(missing)} drafter yet. Preparing, into {root}.")
+    say("If you stop it, it carries on next time. The target smollm2-135m needs no such wait.")
 
-    prompts = mixed(shipped_prompts("train"), plan.responses)
     # Features are large and quick to remake, so they stay off DSPARK_HOME, which may be a Drive.
-    with tempfile.TemporaryDirectory(prefix="dspark-features-") as features:
+    with workspace(digest(str(root))) as features:
+        if plan is None:
+            remove(features)  # those of another plan would count against the free disk
+            plan = _new_plan(root, target, missing, minutes or MINUTES)
+        say(f"Each drafter trains for {plan.steps:,} steps on {plan.responses:,} responses.")
+        prompts = mixed(shipped_prompts("train"), plan.responses)
         for kind in missing:
             unfinished, recipe = root / f"{kind}.uncalibrated", named_recipe("small", kind)
+            if (root / kind / "config.json").exists():  # by a run that this one waited for
+                continue
             if not unfinished.exists():
-                work = target, draft_config(kind, target, recipe), prompts, recipe, unfinished
-                train_drafter(*work, plan.steps, progress=True, feature_folder=Path(features))
+                config = draft_config(kind, target, recipe)
+                train_drafter(
+                    target,
+                    config,
+                    prompts,
+                    recipe,
+                    unfinished,
+                    plan.steps,
+                    progress=True,
+                    feature_folder=features,
+                )
             _calibrate(unfinished, target)
             unfinished.rename(root / kind)
+
+
+def read_plan(path: Path) -> Plan:
+    """The plan in a ``plan.json``."""
+    saved = read_json(path)
+    if saved.get("format") != FORMAT:
+        raise DSparkError(f"{path} has format {saved.get('format')!r}: upgrade dspark-mini.")
+    for key in ("responses", "steps"):
+        require_integer(f"{key} in {path}", saved.get(key), 1)
+    return Plan(saved["responses"], saved["steps"])
 
 
 def fit_plan(seconds: float, per_response: float, per_step: float, available: int) -> Plan:
@@ -121,16 +156,31 @@ def _time_responses(
     return list(map(Response, prompts, full)), per_token * RESPONSE_TOKENS
 
 
-def _saved_plan(path: Path, target: Target, kinds: Sequence[str], minutes: float) -> Plan:
-    if not path.exists():
-        _say(f"It takes about {minutes:g} minutes. First, timing this machine.")
-        write_json(path, {"format": 1, **asdict(measure_plan(target, kinds, 60 * minutes))})
-    else:
-        _say(f"It follows the earlier plan, {path}. Delete that to choose another budget.")
-    saved = read_json(path)
-    for key in ("responses", "steps"):
-        require_integer(f"{key} in {path}", saved.get(key), 1)
-    return Plan(saved["responses"], saved["steps"])
+def _earlier_plan(root: Path, minutes: float | None, training: bool) -> Plan | None:
+    """The plan to follow, or ``None`` if a new one can be made for these ``minutes``."""
+    path = root / "plan.json"
+    plan = read_plan(path) if path.exists() else None
+    budget = read_json(path).get("minutes", MINUTES) if plan else MINUTES
+    if minutes in (None, budget):
+        return plan
+    if training and not (plan and any(root.glob("*/config.json"))):
+        return None
+    if plan is None:
+        raise DSparkError(
+            f"minutes={minutes:g} cannot apply, since there is no drafter left to prepare. "
+            "To train another, use dspark train."
+        )
+    raise DSparkError(
+        f"minutes={minutes:g} cannot apply, since the drafters in {root} follow a plan for "
+        "another budget. Leave it out to keep to that plan, or move the folder to start again."
+    )
+
+
+def _new_plan(root: Path, target: Target, kinds: Sequence[str], minutes: float) -> Plan:
+    say(f"It takes about {minutes:g} minutes. First, timing this machine.")
+    plan = measure_plan(target, kinds, 60 * minutes)
+    write_json(root / "plan.json", {"format": FORMAT, "minutes": minutes, **asdict(plan)})
+    return plan
 
 
 def _calibrate(folder: Path, target: Target) -> None:
@@ -138,7 +188,3 @@ def _calibrate(folder: Path, target: Target) -> None:
     prompts = mixed(shipped_prompts("validation"), CALIBRATION_PROMPTS)
     rounds = record_rounds(drafter, prompts, progress=True)
     save_calibration(fit_calibration(rounds), folder, {"rounds": len(rounds.accepted)})
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -1,9 +1,12 @@
 """Text progress bars, which work alike in a terminal, a log and a notebook."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+from dspark_mini.errors import printable
 
 T = TypeVar("T")
 
@@ -30,3 +33,8 @@ def progress_bar(label: str, total: int, unit: str, show: bool, done: int = 0) -
 def each(items: Sequence[T], label: str) -> Iterable[T]:
     """Go through ``items`` behind a bar."""
     return tqdm(items, label, unit="part", ncols=88)
+
+
+def say(text: str) -> None:
+    """Tell the user something on standard error, clear of any bar."""
+    tqdm.write(printable(text), file=sys.stderr)

@@ -152,6 +152,15 @@ def test_a_large_cache_means_a_smaller_batch(tiny, monkeypatch):
     assert [index for index, _ in Engine(tiny).stream([[1], [2]], 3, seed=0)] == [0, 0, 0, 1, 1, 1]
 
 
+def test_no_round_is_thrown_away(tiny, tiny_dspark):
+    def idle_rounds(overrun):
+        engine = Engine(tiny, tiny_dspark, "fixed", overrun=overrun)
+        run = engine.generate([[i] for i in range(20)], 9, temperature=0)
+        return sum(1 + sum(c.round_lengths[:-1]) == 9 for c in run)
+
+    assert idle_rounds(overrun=False) == 0 < idle_rounds(overrun=True)
+
+
 def test_a_request_may_fill_the_context_exactly(tiny, tiny_dspark):
     assert len(Engine(tiny, tiny_dspark).generate([[1] * 250], 6, seed=0)[0].token_ids) == 6
     assert Engine(tiny).generate([]) == []

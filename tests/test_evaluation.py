@@ -1,8 +1,10 @@
+import pandas as pd
 import pytest
 
 from dspark_mini.completion import Completion, Round
 from dspark_mini.evaluation.acceptance import by_domain, by_position, loops
 from dspark_mini.evaluation.exactness import goodness_of_fit
+from dspark_mini.evaluation.records import write_table
 from dspark_mini.prompts import Prompt
 
 
@@ -35,3 +37,21 @@ def test_goodness_of_fit():
     assert goodness_of_fit("ht" * 50, fair) == pytest.approx(1)
     assert goodness_of_fit("h" * 60 + "t" * 40, fair) == pytest.approx(0.0455, abs=1e-3)
     assert goodness_of_fit("ht" * 50 + "x", fair) == 0
+
+
+def test_the_mean_gives_way_to_a_domain_of_that_name():
+    table = by_domain([Prompt("", "mean"), Prompt("", "b")], [with_rounds(0), with_rounds(2)])
+    assert table.set_index("domain").accepted_length.to_dict() == {
+        "mean": 1,
+        "b": 3,
+        "mean of all": 2,
+    }
+
+
+def test_a_saved_table_holds_no_formula(tmp_path):
+    table = pd.DataFrame(
+        {"domain": ["=1+1", "\t@A1", "a\x1b", None], "+x": [-1.5, 2, 3, 4]}, [0] * 4
+    )
+    write_table(tmp_path / "table.csv", table)
+    lines = (tmp_path / "table.csv").read_text().splitlines()
+    assert lines == ["domain,'+x", "'=1+1,-1.5", "'\t@A1,2", "a\\x1b,3", ",4"]

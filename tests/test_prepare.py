@@ -68,12 +68,28 @@ def test_preparing_is_announced_resumable_and_only_for_what_is_missing(bare, mon
     prepare.prepare(bare, ["dspark", "eagle3"])
     records = [training_record(drafter_folder(kind, bare)) for kind in ("dspark", "eagle3")]
     assert len(trainings) == 2 and [(r["responses"], r["steps"]) for r in records] == [(16, 3)] * 2
+    for kinds in (["dspark"], ["dflash"]):
+        with pytest.raises(DSparkError, match="minutes=60 cannot apply"):
+            prepare.prepare(bare, kinds, 60)
     capsys.readouterr()
-    prepare.prepare(bare, ["eagle3"])
+    prepare.prepare(bare, ["eagle3"], 5)
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("kinds, minutes", [(["ngram"], 1), (["dspark"], 0), ([], float("nan"))])
+def test_a_new_budget_replaces_one_that_made_no_drafter(bare, monkeypatch):
+    def stop(target, config, prompts, recipe, folder, steps, **options):
+        raise InterruptedError(f"{steps} steps")
+
+    monkeypatch.setattr(prepare, "measure_plan", lambda target, kinds, seconds: Plan(16, seconds))
+    monkeypatch.setattr(prepare, "train_drafter", stop)
+    for minutes, steps in [(5, 300), (None, 300), (60, 3600)]:
+        with pytest.raises(InterruptedError, match=f"^{steps} steps"):
+            prepare.prepare(bare, ["dspark"], minutes)
+
+
+@pytest.mark.parametrize(
+    "kinds, minutes", [(["dspark"], 60), (["ngram"], 1), (["dspark"], 0), ([], float("nan"))]
+)
 def test_bad_requests(mini, kinds, minutes):
     with pytest.raises(DSparkError, match="ngram|minutes"):
         prepare.prepare(mini, kinds, minutes)

@@ -1,16 +1,20 @@
 """Schedulers inside the real engine, cost tables, load tests and the simulator."""
 
 import json
+from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
+from conftest import PARITY
 
 from dspark_mini import DSparkError, Engine, load_drafter
-from dspark_mini.engine import profile
-from dspark_mini.engine.batch import Step
+from dspark_mini.engine import defaults, profile
+from dspark_mini.engine.batch import RunningBatch, Step
 from dspark_mini.engine.profile import cost_table, table_path
+from dspark_mini.evaluation import breakdown
 from dspark_mini.evaluation.exactness import audit, detectable_bias, goodness_of_fit
 from dspark_mini.evaluation.load import burst_arrivals, load_test, poisson_arrivals
 from dspark_mini.evaluation.simulate import simulate
@@ -49,11 +53,17 @@ def test_the_scheduler_cuts_before_the_target_reads(tiny, monkeypatch):
 
 @pytest.mark.parametrize("scheduler", [None, "prefix", "async", "online"])
 @pytest.mark.parametrize("name", ["dspark", "dflash"])
-def test_greedy_output_does_not_depend_on_the_scheduler(mini, name, scheduler):
-    prompts = [prompt.text for prompt in shipped_prompts("test", 2)]
+def test_greedy_output_does_not_depend_on_the_scheduler(mini, name, scheduler, monkeypatch):
+    # On this machine's own table or clock, a scheduler might rightly never speculate.
+    monkeypatch.setattr(defaults, "cost_table", lambda *args, **options: LINE)
+    monkeypatch.setattr(defaults, "OnlineScheduler", OnAScriptedClock)
+    prompts = shipped_prompts("test", 2)
     scheduled = Engine(mini, load_drafter(name, mini), scheduler, 3).generate(prompts, 40, 0)
     plain = Engine(mini).generate(prompts, 40, 0)
     assert [c.token_ids for c in scheduled] == [c.token_ids for c in plain]
+    fates = Counter(fate for completion in scheduled for fate in completion.fates)
+    assert fates["accepted"] > 20 and fates["corrected"] > 20
+    assert min(n for completion in scheduled for n in completion.verified_lengths) < 7
 
 
 class OnAScriptedClock(OnlineScheduler):
@@ -156,6 +166,8 @@ def test_a_table_is_measured_once_for_each_setting(mini, dspark, monkeypatch):
         (lambda saved: saved["table"]["draft"].pop(), "gaps"),
         (lambda saved: saved["table"].update(ragged=[0, 1]), "zero"),
         (lambda saved: saved["table"].update(prefill=float("nan")), "NaN"),
+        (lambda saved: saved["table"].update(ragged=["1", "2"]), "must be numbers"),
+        (lambda saved: saved["table"].update(requests=[1, "4"]), "rise from 1"),
         (lambda saved: saved["table"].update(requests=[2, 4]), "rise from 1"),
         (lambda saved: saved["measured_on"].update(hardware="a GPU"), "measured on.*a GPU"),
         (lambda saved: saved.update(format=2), "newer release"),
@@ -205,3 +217,20 @@ def test_the_simulator_on_a_case_worked_by_hand():
         summary = simulate(*replay, scheduler, flat, 4, requests=8, response_tokens=600).summary()
         assert summary["tokens_per_s_per_user"] == pytest.approx(per_user, rel=0.01)
         assert summary["throughput"] == pytest.approx(4 * per_user, rel=0.01)
+
+
+def test_the_parts_of_a_round_are_those_of_the_engines_log(tiny, monkeypatch):
+    step = RunningBatch.step
+
+    def on_a_scripted_clock(batch):
+        times = {"draft_seconds": 0.004, "schedule_seconds": 0.001, "verify_seconds": 0.010}
+        return replace(step(batch), seconds=0.017, **times)
+
+    monkeypatch.setattr(RunningBatch, "step", on_a_scripted_clock)
+    monkeypatch.setattr(
+        breakdown, "drafting_seconds", lambda *args: {"observe": 5e-4, "head": 3e-3}
+    )
+    engine = Engine(tiny, load_drafter(PARITY / "dflash", tiny), "fixed")
+    [row] = breakdown.round_breakdown({"": engine}, [[1, 2], [3]], 12).to_dict("records")
+    expected = {"draft": 1.5, "head": 3, "schedule": 1, "verify": 9.5, "overhead": 2, "round": 17}
+    assert {part: row[f"{part}_ms"] for part in expected} == pytest.approx(expected)

@@ -1,4 +1,6 @@
+import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -8,8 +10,10 @@ import torch
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
 from dspark_mini.drafters.checkpoint import load_model, training_record, training_stages
+from dspark_mini.drafters.heads import MarkovHead
 from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.prompts import Prompt, shipped_prompts
+from dspark_mini.storage import DATA
 from dspark_mini.training import features, optimizer, responses
 from dspark_mini.training.anchors import label_slots, sample_anchors
 from dspark_mini.training.features import FeatureCache, cache_bytes, collate, make_example
@@ -18,7 +22,7 @@ from dspark_mini.training.loop import batch_losses, draw_slots, train
 from dspark_mini.training.muon import Muon
 from dspark_mini.training.optimizer import batch_indices, seeded
 from dspark_mini.training.pipeline import train_drafter
-from dspark_mini.training.pretrain import conversation, pretrain_mini
+from dspark_mini.training.pretrain import _TEMPLATE, conversation, pretrain_mini
 from dspark_mini.training.prompt_writer import write_prompts
 from dspark_mini.training.recipe import PAPER, SMALL_BUDGET
 from dspark_mini.training.responses import Response, respond
@@ -144,6 +148,8 @@ def test_a_drafter_can_be_trained_further(mini, tmp_path):
     assert 0 < (after.backbone.fc.weight - before.backbone.fc.weight).abs().max() < 0.01
     first, second = training_stages(tmp_path / "more")
     assert first == training_record(start) and second["steps"] == 1
+    shape = [(r["layers"], r["rank"]) for r in (first["recipe"], second["recipe"])]
+    assert shape[0] == shape[1] != (QUICK.layers, QUICK.rank)
 
 
 def test_each_epoch_visits_every_example_once():
@@ -211,7 +217,7 @@ def test_the_cache_is_announced_and_checked_before_writing(
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(DSparkError, match="GB free"):
         FeatureCache(mini, data.responses, [0], 0.7, tmp_path / "full")
-    assert not list((tmp_path / "full").iterdir())
+    assert not (tmp_path / "full").exists()
 
 
 def test_a_response_file_belongs_to_one_target(mini, tmp_path):
@@ -232,3 +238,123 @@ def test_pretraining_makes_a_target_that_loads(tmp_path):
     target = load_target(tmp_path / "mini")
     prompt = target.encode("Count to 0.")
     assert loss < 5 and target.tokenizer.encode(texts[0])[: len(prompt)] == prompt
+
+
+def test_the_default_dtype_does_not_reach_the_feature_cache(mini):
+    [response] = respond(mini, shipped_prompts("train")[:1], 8)
+    usual = make_example(mini, response, [0], 0.7)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        example = make_example(mini, response, [0], 0.7)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(vars(example), vars(usual))
+
+
+TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a colour."}]
+FEW = [Prompt("Name a colour.", "chat"), Prompt.of(TALK, "chat"), Prompt("Count to ten.", "math")]
+
+
+def losses_of(target, folder, **options):
+    config = draft_config("dspark", target, QUICK)
+    return [
+        step["loss"] for step in train_drafter(target, config, FEW, QUICK, folder, 3, 8, **options)
+    ]
+
+
+def edited(folder, file, **changes):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+
+
+CHANGES = {
+    "template": lambda f: edited(f, "tokenizer_config.json", chat_template="Hi" + _TEMPLATE),
+    "rope": lambda f: edited(
+        f, "config.json", rope_theta=50, rope_parameters={"rope_type": "default", "rope_theta": 50}
+    ),
+    "stops": lambda f: edited(f, "config.json", eos_token_id=list(range(0, 4096, 5))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_target_gets_nothing_from_the_caches(tmp_path, monkeypatch, change):
+    folder = shutil.copytree(DATA / "qwen3-mini", tmp_path / "target")
+    monkeypatch.setattr(responses, "corpus_path", lambda target: tmp_path / "corpus.jsonl.xz")
+    target = load_target(folder, "cpu", "float32")
+    before = losses_of(target, tmp_path / "before")
+    responses.write_responses(tmp_path / "corpus.jsonl.xz", target, [Response(FEW[1], [1, 2])])
+    assert responses.shipped_responses(target) == [Response(FEW[1], [1, 2])]
+
+    CHANGES[change](folder)
+    target = load_target(folder, "cpu", "float32")
+    after = losses_of(target, tmp_path / "after")
+    monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "empty"))
+    assert before != after == losses_of(target, tmp_path / "afresh")
+    assert responses.shipped_responses(target) == []
+
+
+@pytest.mark.download
+def test_the_shipped_corpus_is_read():
+    assert len(responses.shipped_responses(load_target("smollm2-135m", "cpu"))) > 17_000
+
+
+def test_a_conversation_is_trained_on_whole(mini, tmp_path):
+    written = responses.gather_responses(mini, FEW, 8)
+    assert responses.gather_responses(mini, FEW, 8) == written  # from the file this time
+    for response, has_system in zip(written, [False, True, False], strict=True):
+        [example] = FeatureCache(mini, [replace(response, token_ids=[5, 6])], [0], 0.7, tmp_path)
+        assert ("Be brief." in mini.tokenizer.decode(example.tokens.tolist())) == has_system
+
+
+def test_responses_that_only_stop_are_refused(mini, tmp_path, monkeypatch):
+    monkeypatch.setattr(mini, "stop_token_ids", range(mini.config.vocab_size))
+    with pytest.raises(DSparkError, match="nothing to learn"):
+        losses_of(mini, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+class OwnHead(MarkovHead):
+    pass
+
+
+def with_own_head(model):
+    model.markov_head.__class__ = OwnHead
+    return model
+
+
+def test_own_parts_are_trained_saved_and_trained_further(mini, tmp_path):
+    losses_of(mini, tmp_path / "stock")
+    for name, start in [("new", None), ("added", tmp_path / "stock"), ("more", tmp_path / "new")]:
+        losses_of(mini, tmp_path / name, build=with_own_head, start_from=start)
+        assert type(load_model(tmp_path / name, mini, with_own_head).markov_head) is OwnHead
+
+
+def test_own_code_never_resumes_the_run_of_other_code(mini, tmp_path, monkeypatch):
+    def scaled(factor):
+        return lambda *args: {name: factor * term for name, term in batch_losses(*args).items()}
+
+    monkeypatch.setattr(optimizer, "SAVE_SECONDS", 0)
+    expected = losses_of(mini, tmp_path / "unbroken", losses=scaled(3))
+    for other in (None, scaled(2)):
+        interrupt(monkeypatch, optimizer.Optimizer, "step", after=2)
+        with pytest.raises(KeyboardInterrupt):
+            losses_of(mini, tmp_path / "out", losses=other)
+    assert losses_of(mini, tmp_path / "out", losses=scaled(3)) == expected
+    assert expected[0] == pytest.approx(3 * losses_of(mini, tmp_path / "stock")[0])
+
+
+@pytest.mark.parametrize("spoilt", ["weight", "bias"])
+def test_one_overflow_makes_both_optimisers_wait(spoilt):
+    model = torch.nn.Linear(4, 4)
+    start, both = (
+        deepcopy(model.state_dict()),
+        optimizer.Optimizer(model, QUICK, 9, torch.float16, [model.weight]),
+    )
+    scale = both.scaler.get_scale()
+    both.backward(model(torch.ones(4)).sum())
+    getattr(model, spoilt).grad.view(-1)[0] = torch.nan
+    both.step({})
+    torch.testing.assert_close(model.state_dict(), start, atol=0, rtol=0)
+    assert both.scaler.get_scale() == scale / 2
+    both.backward(model(torch.ones(4)).sum())
+    both.step({})
+    assert all((weight - start[name]).abs().min() > 0 for name, weight in model.named_parameters())

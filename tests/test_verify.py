@@ -82,3 +82,11 @@ def test_fates():
     completion.commit([3, 4], 1, 5)
     completion.commit([6], 1, 7)
     assert completion.fates == ["plain", "accepted", "corrected", "accepted", "bonus"]
+
+
+@pytest.mark.parametrize("overrun, finish_reason", [(False, "length"), (True, None)])
+def test_landing_on_the_limit_ends_a_response_unless_counting_as_deepspec(overrun, finish_reason):
+    completion = Completion([1], 4, set(), overrun=overrun)
+    completion.commit([], 0, 2)
+    completion.commit([3, 4], 2, 5)
+    assert completion.finish_reason == finish_reason

@@ -38,6 +38,8 @@ class Engine:
             engine then keeps its cache between calls. Check it first with ``dspark check-cuda``.
         verifier: Accepts and corrects each draft. With one of your own, the output is only as exact
             as it is.
+        overrun: Count rounds as DeepSpec does, which runs one more after a draft that lands exactly
+            on the length limit. The tokens are the same.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Engine:
         max_batch: int = 32,
         graphs: bool = False,
         verifier: Verifier = verify,
+        overrun: bool = False,
     ) -> None:
         require_integer("max_batch", max_batch, 1)
         if not callable(verifier):
@@ -55,7 +58,7 @@ class Engine:
         drafter = None if drafter is None else checked_drafter(drafter, target)
         self.target, self.drafter, self.max_batch = target, drafter, max_batch
         self.scheduler = make_scheduler(scheduler, target, drafter, graphs)
-        self.graphs, self.verifier = graphs, verifier
+        self.graphs, self.verifier, self.overrun = graphs, verifier, overrun
         self._spare: RunningBatch | None = None
 
     def generate(
@@ -121,6 +124,7 @@ class Engine:
             except DSparkError as error:
                 where = f"Prompt {number} of {len(listed)}: " if len(listed) > 1 else ""
                 raise DSparkError(f"{where}{error}") from None
+            completions[-1].overrun = self.overrun
         return completions
 
     def _serve(self, completions: list[Completion], sampler: Sampler) -> Iterator[Request]:

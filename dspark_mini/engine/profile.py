@@ -1,10 +1,10 @@
 """Measuring what rounds cost on this machine, and remembering it."""
 
 import math
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from dspark_mini.engine.batch import RunningBatch, Step
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.target import Target
+from dspark_mini.progress import say
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.costs import CostTable
-from dspark_mini.storage import digest, home, read_json, write_json
+from dspark_mini.storage import caching, digest, home, read_json, require_room, write_json
 
 FORMAT = 1
 SECONDS = 13  #: Profiling starts nothing that it expects to end later than this.
@@ -28,17 +29,26 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 CONTEXT = 160  #: Tokens already in each request.
 PROMPT = 64  #: Tokens in the prompt whose prefill is timed.
 
+_unsaved: dict[Path, CostTable] = {}  # what a full or read-only DSPARK_HOME could not take
+
 
 def cost_table(
     target: Target, drafter: Drafter, remeasure: bool = False, graphs: bool = False
 ) -> CostTable:
     """The saved table for this hardware, target, drafter and precision, measured if need be."""
-    path, identity = table_path(target, drafter, graphs), _identity(target, drafter, graphs)
+    identity = _identity(target, drafter, graphs, fresh=remeasure)
+    path = _path(identity)
+    if remeasure:
+        require_room(path.parent)
     if remeasure or not path.exists():
-        if not remeasure:
-            print("Timing this machine for the scheduler: once, up to 15 s.", file=sys.stderr)
-        table = profile(target, drafter, graphs=graphs)
-        write_json(path, {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
+        if remeasure or path not in _unsaved:
+            if not remeasure:
+                say("Timing this machine for the scheduler: once, up to 15 s.")
+            _unsaved[path] = profile(target, drafter, graphs=graphs)
+        table = _unsaved[path]
+        with nullcontext() if remeasure else caching():
+            write_json(path, {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
+            del _unsaved[path]
         return table
     try:
         saved = read_json(path)
@@ -47,7 +57,7 @@ def cost_table(
         if saved["measured_on"] != identity:
             raise DSparkError(f"It was measured on {saved['measured_on']}, not on {identity}.")
         return CostTable(**saved["table"])
-    except (DSparkError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DSparkError(
             f"Cannot use {path}: {error} Run `dspark profile` to replace it."
         ) from None
@@ -55,17 +65,26 @@ def cost_table(
 
 def table_path(target: Target, drafter: Drafter, graphs: bool = False) -> Path:
     """Where :func:`cost_table` keeps its table."""
-    return home() / "costs" / f"{digest(_identity(target, drafter, graphs))}.json"
+    return _path(_identity(target, drafter, graphs))
 
 
-def _identity(target: Target, drafter: Drafter, graphs: bool) -> dict[str, Any]:
+def _path(identity: dict[str, Any]) -> Path:
+    return home() / "costs" / f"{digest(identity)}.json"
+
+
+def _identity(
+    target: Target, drafter: Drafter, graphs: bool, fresh: bool = False
+) -> dict[str, Any]:
     """All that the time depends on. A drafter's shape matters, and its values do not."""
-    return {
+    identity = {
         "hardware": describe_hardware(target.device) + ", graphs" * graphs,
         "dtype": dtype_name(target.dtype),
-        "target": target.fingerprint,
+        "target": target.identity,
         "drafter": digest([type(drafter).__name__, drafter.block_size, drafter.shapes()]),
     }
+    older = identity | {"target": target.fingerprint}  # as releases up to 0.2 saved it
+    only_older = _path(older).exists() and not _path(identity).exists()
+    return older if only_older and not fresh else identity
 
 
 def profile(

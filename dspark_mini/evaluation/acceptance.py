@@ -44,7 +44,8 @@ def loops(token_ids: Sequence[int]) -> bool:
 def by_domain(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> pd.DataFrame:
     """Accepted length in each domain, then their unweighted ``mean``, with 95% intervals.
 
-    Responses that ended at their first token had no round, and are left out.
+    Responses that ended at their first token had no round, and are left out. The mean is the last
+    row, and is called ``mean of all`` if a domain has its name.
     """
     groups: dict[str, list[Completion]] = {}
     for prompt, completion in zip(prompts, completions, strict=True):
@@ -61,7 +62,10 @@ def by_domain(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> p
         row |= {"accepted_length": accepted_length(group), **interval(samples[-1])}
         rows.append(row | {"looping": np.mean([loops(c.token_ids) for c in group])})
     table = pd.DataFrame(rows)
-    mean = {"domain": "mean", **table[["prompts", "rounds"]].sum()}
+    label = "mean"
+    while label in groups:
+        label += " of all"
+    mean = {"domain": label, **table[["prompts", "rounds"]].sum()}
     mean |= {**table[["accepted_length", "looping"]].mean(), **interval(np.mean(samples, 0))}
     return pd.DataFrame([*rows, mean])
 
@@ -96,7 +100,7 @@ def full_block_run(
     progress: bool = False,
 ) -> list[Completion]:
     """Decode every prompt, verifying whole blocks, as the paper's offline evaluation does."""
-    engine, finished = Engine(target, drafter, "fixed", max_batch=16), {}
+    engine, finished = Engine(target, drafter, "fixed", max_batch=16, overrun=True), {}
     stream = engine.stream(prompts, max_new_tokens, temperature, seed=seed)
     with progress_bar("decoding", len(prompts), "prompt", progress) as bar:
         for index, completion in stream:

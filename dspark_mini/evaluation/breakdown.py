@@ -46,6 +46,7 @@ def round_breakdown(
     engines: Mapping[str, Engine],
     prompts: Sequence[Prompt],
     max_new_tokens: int = 64,
+    temperature: float = 0.7,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Milliseconds of the median round, by part, for each engine.
@@ -59,7 +60,9 @@ def round_breakdown(
         requests = len(prompts) if engine.max_batch == len(prompts) else 1
         for start in range(0, len(prompts), requests):
             group = [begin(target, p, max_new_tokens, []) for p in prompts[start:][:requests]]
-            batch = engine.new_batch(group, Sampler(seed=seed + start, device=target.device))
+            batch = engine.new_batch(
+                group, Sampler(temperature, seed=seed + start, device=target.device)
+            )
             steps.append(LoadTest(batch, list(enumerate(group))).result().steps.query("~prefill"))
         log, parts = pd.concat(steps), {"observe": 0.0, "head": 0.0}
         if (slots := round(log.slots.median())) and isinstance(drafter, BlockDrafter):

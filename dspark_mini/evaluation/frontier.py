@@ -9,6 +9,7 @@ import pandas as pd
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
 from dspark_mini.engine.profile import cost_table
+from dspark_mini.errors import DSparkError
 from dspark_mini.evaluation.load import load_test
 from dspark_mini.evaluation.simulate import simulate
 from dspark_mini.model.target import Target
@@ -52,6 +53,8 @@ def frontier(
     """
     engines = {name: policy_engine(name, target, drafter, concurrency) for name in policies}
     results = load_test(engines, prompts, arrivals, max_new_tokens, temperature, seed)
+    if any(result.steps.prefill.all() for result in results.values()):
+        raise DSparkError("Every response ended at its first token, so there is no round to time.")
     prompt_tokens = round(np.mean([len(target.encode(p)) for p in prompts]))
     rows = []
     for name, engine in engines.items():

@@ -33,6 +33,7 @@ def beside_paper(table: pd.DataFrame, target_name: str) -> pd.DataFrame:
             row.accepted_length
             for row in rows
             if _plain(Path(drafter).name).startswith(_plain(row.drafter))
+            and not drafter.endswith("-lookup")  # ours, which the paper does not have
             and _plain(domain).startswith(_plain(row.benchmark))
         )
         return next(found, float("nan"))

@@ -48,7 +48,8 @@ def confidence(study: Study) -> Tables:
 
     def record(domain: str) -> pd.DataFrame:
         prompts = [prompt for prompt in study.prompts if prompt.domain == domain]
-        rounds = record_rounds(drafter, prompts, study.max_new_tokens, seed=study.seed)
+        seed = study.seed + domains.index(domain)
+        rounds = record_rounds(drafter, prompts, study.max_new_tokens, seed=seed)
         assert rounds.logits is not None
         columns = {"logits": rounds.logits.tolist(), "accepted": rounds.accepted.tolist()}
         return pd.DataFrame(columns).assign(domain=domain)

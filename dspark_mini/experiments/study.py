@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from dspark_mini.drafters.finding import drafter_folder, fitted_folder
 from dspark_mini.drafters.loading import load_drafter
-from dspark_mini.drafters.trained import TrainedDrafter
 from dspark_mini.model.device import describe_hardware
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
-from dspark_mini.storage import atomic, digest, home
+from dspark_mini.storage import atomic, caching, digest, home
+from dspark_mini.training.responses import target_key
 
 Tables = dict[str, pd.DataFrame]
 
@@ -39,31 +42,37 @@ class Study:
 
     def __post_init__(self) -> None:
         self._drafters: dict[str, Any] = {}
-        self._weights: dict[str, list[float]] = {}
+        self._files: dict[str, dict[str, str]] = {}
 
     @property
     def folder(self) -> Path:
         """Where finished parts wait until the whole experiment is done."""
-        target = self.target
-        machine = [target.fingerprint, str(target.dtype), describe_hardware(target.device)]
+        machine = [target_key(self.target), describe_hardware(self.target.device)]
         sizes = [self.max_new_tokens, self.steps, self.seed]
-        key = digest([machine, sizes, [(p.text, p.domain) for p in self.prompts]])
+        key = digest([machine, sizes, [(p.content, p.domain) for p in self.prompts]])
         return home() / "experiments" / f"{self.name}-{key}"
 
     def drafter(self, name: str) -> Any:
-        """Load a drafter once. Parts that follow are not reused if its weights change."""
+        """Load a drafter once. Parts that follow are not reused if any of its files changes."""
         if name not in self._drafters:
-            drafter: Any = load_drafter(name, self.target)
-            self._drafters[name] = drafter
-            if isinstance(drafter, TrainedDrafter):
-                self._weights[name] = drafter.model.backbone.fc.weight[0].tolist()
+            self._drafters[name] = load_drafter(name, self.target)
+            if (kind := name.removesuffix("-lookup")) != "ngram":
+                folder = drafter_folder(kind, self.target)
+                files = [*folder.glob("*.*"), *fitted_folder(kind, folder).glob("*.*")]
+                self._files[name] = {
+                    file.name: sha256(file.read_bytes()).hexdigest()
+                    for file in files
+                    if file.is_file()
+                }
         return self._drafters[name]
 
     def part(self, key: object, compute: Callable[..., pd.DataFrame], *args: Any) -> pd.DataFrame:
         """``compute(*args)``, unless a run that was killed had already finished it."""
-        path = self.folder / f"{digest([key, self._weights])}.json"
-        if not path.exists():
-            table = compute(*args)
-            with atomic(path) as scratch:
-                table.to_json(scratch, orient="split", index=False, double_precision=15)
-        return pd.read_json(path, orient="split", dtype=False, convert_dates=False)
+        path = self.folder / f"{digest([key, self._files])}.json"
+        if path.exists():
+            text = path.read_text(encoding="utf-8")
+        else:
+            text = compute(*args).to_json(orient="split", index=False, double_precision=15)
+            with caching(), atomic(path) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+        return pd.read_json(StringIO(text), orient="split", dtype=False, convert_dates=False)

@@ -39,7 +39,9 @@ def speed(study: Study) -> Tables:
         return table.assign(temperature=temperature, prompts=len(study.prompts))
 
     tables = [study.part(t, measure, t) for t in each(TEMPERATURES, "speed")]
-    rounds = round_breakdown({PLAIN: Engine(target)} | engines, mixed(study.prompts, 3))
+    rounds = round_breakdown(
+        {PLAIN: Engine(target)} | engines, mixed(study.prompts, 3), seed=study.seed
+    )
     return {"speed": pd.concat(tables), "rounds": rounds}
 
 
@@ -51,7 +53,7 @@ def head_time(study: Study) -> Tables:
         drafter = BlockDrafter(ablations.reshaped(model, size, head == "rnn"))
         engine = Engine(study.target, drafter, "fixed", requests)
         prompts = mixed(study.prompts, requests)
-        [row] = round_breakdown({"": engine}, prompts, 24).to_dict("records")
+        [row] = round_breakdown({"": engine}, prompts, 24, seed=study.seed).to_dict("records")
         # Without a head the slots would still have to be sampled, so that much is not the head's.
         plain = BlockDrafter(ablations.reshaped(study.drafter("dflash").model, size))
         added = row["head_ms"] - 1e3 * drafting_seconds(plain, requests)["head"]

@@ -62,7 +62,11 @@ class CostTable:
 
     def __post_init__(self) -> None:
         for name, axis, start in [("requests", self.requests, 1), ("lengths", self.lengths, 0)]:
-            if axis[:1] != [start] or axis != sorted(set(axis)):
+            if (
+                np.asarray(axis).dtype.kind != "i"
+                or axis[:1] != [start]
+                or axis != sorted(set(axis))
+            ):
                 raise DSparkError(f"The cost table's {name} must rise from {start}, got {axis}.")
         rows, columns = len(self.requests), len(self.lengths)
         _require_positive("draft times", self.draft, (rows, columns - 1))
@@ -101,10 +105,12 @@ class CostTable:
 
 def _require_positive(name: str, values: ArrayLike, shape: tuple[int, ...]) -> None:
     try:
-        array = np.asarray(values, dtype=float)
-    except (TypeError, ValueError):
+        array = np.asarray(values)
+    except ValueError:
         array = np.empty(0)
     if array.shape != shape or not array.size:
         raise DSparkError(f"The cost table has gaps in its {name}.")
+    if array.dtype.kind not in "iuf":
+        raise DSparkError(f"The cost table's {name} must be numbers.")
     if not (np.isfinite(array) & (array > 0)).all():
         raise DSparkError(f"The cost table has zero, negative, NaN or infinite {name}.")

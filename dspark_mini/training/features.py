@@ -1,7 +1,5 @@
 """Training examples: the hidden states that the target computes while reading its responses."""
 
-import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dspark_mini.errors import DSparkError
+from dspark_mini.errors import DSparkError, WriteError
 from dspark_mini.model.target import Target
-from dspark_mini.progress import progress_bar
-from dspark_mini.storage import digest, write_tensors
-from dspark_mini.training.responses import Response
+from dspark_mini.progress import progress_bar, say
+from dspark_mini.storage import digest, remove, require_room, write_tensors
+from dspark_mini.training.responses import Response, target_key
 
 SHARD = 64  #: Examples per file of the cache.
 
@@ -62,12 +60,12 @@ def make_example(
     target: Target, response: Response, feature_layers: Sequence[int], temperature: float
 ) -> Example:
     """Let the target read a prompt and its response, and keep what training needs."""
-    prompt_ids = target.encode(response.prompt.text)
+    prompt_ids = target.encode(response.prompt)
     tokens = prompt_ids + response.token_ids
     output = target.read(tokens, feature_layers=feature_layers)
     loss_mask = torch.arange(len(tokens)) >= len(prompt_ids)
     logits = target.logits(output.hidden[len(prompt_ids) :]).float()
-    log_normaliser = torch.zeros(len(tokens))
+    log_normaliser = torch.zeros(len(tokens), dtype=torch.float32)
     log_normaliser[loss_mask] = logits.div_(temperature).logsumexp(-1).cpu()
     features, hidden = output.features.cpu(), output.hidden.cpu()
     return Example(torch.tensor(tokens), loss_mask, features, hidden, log_normaliser)
@@ -99,26 +97,34 @@ class FeatureCache:
         folder: Path,
         progress: bool = False,
     ) -> None:
-        settings = [target.fingerprint, str(target.dtype), list(feature_layers), temperature]
+        settings = [target_key(target), list(feature_layers), temperature]
         shards = [responses[i : i + SHARD] for i in range(0, len(responses), SHARD)]
         keys = [
-            digest([settings, [(r.prompt.text, r.token_ids) for r in shard]]) for shard in shards
+            digest([settings, [(r.prompt.content, r.token_ids) for r in shard]]) for shard in shards
         ]
         self.paths = [folder / f"{key}.safetensors" for key in keys]
         self.count = len(responses)
 
         missing = {p: shard for p, shard in zip(self.paths, shards, strict=True) if not p.exists()}
         todo = [response for shard in missing.values() for response in shard]
-        tokens = sum(len(target.encode(r.prompt.text)) + len(r.token_ids) for r in todo)
+        tokens = sum(len(target.encode(r.prompt)) + len(r.token_ids) for r in todo)
         width, itemsize = target.config.hidden_size, target.dtype.itemsize
-        _reserve(folder, cache_bytes(tokens, len(feature_layers) + 1, width, itemsize), progress)
+        if size := cache_bytes(tokens, len(feature_layers) + 1, width, itemsize):
+            require_room(folder, size)
+            if progress:
+                say(f"Writing {size / 1e9:.2f} GB of features to {folder}")
         with progress_bar(
             "features", self.count, "response", progress, self.count - len(todo)
         ) as bar:
             for path, shard in missing.items():
                 examples = [make_example(target, r, feature_layers, temperature) for r in shard]
                 named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
-                write_tensors(path, {f"{i}.{name}": getattr(e, name) for i, name, e in named})
+                try:
+                    write_tensors(path, {f"{i}.{name}": getattr(e, name) for i, name, e in named})
+                except WriteError:  # the disk has filled up after all, so give its space back
+                    for written in missing:
+                        remove(written)
+                    raise
                 bar.update(len(shard))
 
     def __len__(self) -> int:
@@ -132,15 +138,3 @@ class FeatureCache:
         except SafetensorError:
             message = f"{self.paths[shard]} is damaged. Delete it to have it remade."
             raise DSparkError(message) from None
-
-
-def _reserve(folder: Path, size: int, announce: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(folder).free
-    if size > 0.95 * free:
-        raise DSparkError(
-            f"The feature cache needs {size / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB "
-            "free. Use fewer prompts, or point DSPARK_HOME at a larger disk."
-        )
-    if announce and size:
-        print(f"Writing {size / 1e9:.2f} GB of features to {folder}", file=sys.stderr)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dspark_mini.errors import DSparkError
 from dspark_mini.progress import progress_bar
-from dspark_mini.storage import digest, read_tensors, write_tensors
+from dspark_mini.storage import caching, digest, read_tensors, write_tensors
 from dspark_mini.training.muon import Muon
 from dspark_mini.training.recipe import Recipe
 
@@ -67,7 +67,8 @@ class Optimizer:
                 bar.update()
                 now = time.monotonic()
                 if checkpoint is not None and (now >= due_at or step + 1 == self.steps):
-                    write_tensors(checkpoint, self._state())
+                    with caching():
+                        write_tensors(checkpoint, self._state())
                     slowness = max(1, time.monotonic() - now)  # as on a network drive
                     due_at = time.monotonic() + SAVE_SECONDS * slowness
 
@@ -89,9 +90,13 @@ class Optimizer:
         for part in self.parts:
             self.scaler.unscale_(part)
             part.param_groups[0]["lr"] = self.recipe.rate_at(len(self.history), self.steps)
-        nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+        # Clipping is joint, so an overflow in one part spoils all: they step or wait together.
+        finite = bool(nn.utils.clip_grad_norm_(self.weights.values(), 1.0).isfinite())
+        if not finite and not self.scaler.is_enabled():
+            raise DSparkError(f"The gradient is NaN or infinite at step {len(self.history)}.")
         for part in self.parts:
-            self.scaler.step(part)
+            if finite:
+                part.step()
             part.zero_grad()
         self.scaler.update()
         self.history.append(report)
@@ -105,7 +110,8 @@ class Optimizer:
             column = [report[key] for report in self.history]
             state[f"history/{key}"] = torch.tensor(column, dtype=torch.float64)
         for key, value in self.scaler.state_dict().items():
-            state[f"scaler/{key}"] = torch.tensor(value)
+            dtype = torch.float64 if isinstance(value, float) else torch.int64
+            state[f"scaler/{key}"] = torch.tensor(value, dtype=dtype)
         return state
 
     @torch.no_grad()

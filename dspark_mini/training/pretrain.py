@@ -1,6 +1,7 @@
 """Making ``qwen3-mini``: a tokenizer and a tiny Qwen3, trained from scratch on conversations."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,15 @@ from dspark_mini.model.device import choose_device, choose_dtype, describe_hardw
 from dspark_mini.model.layer import attention
 from dspark_mini.model.transformer import Transformer
 from dspark_mini.model.weights import stored_weights
-from dspark_mini.storage import atomic, digest, home, require_unused, write_json, write_tensors
+from dspark_mini.storage import (
+    atomic,
+    digest,
+    home,
+    remove,
+    require_unused,
+    write_json,
+    write_tensors,
+)
 from dspark_mini.training.optimizer import Optimizer, batch_indices
 from dspark_mini.training.recipe import Recipe
 
@@ -93,7 +102,8 @@ def pretrain_mini(
     network = _new_network().to(device)
     matrices = [weight for weight in network.layers.parameters() if weight.ndim == 2]
     optimizer = Optimizer(network, RECIPE, steps, choose_dtype(None, device), matrices)
-    checkpoint = home() / "runs" / f"{digest([list(texts), steps])}.safetensors"
+    run = digest([list(texts), steps, str(optimizer.dtype), asdict(RECIPE), MINI.to_dict()])
+    checkpoint = home() / "runs" / f"{run}.safetensors"
     for step in optimizer.run(checkpoint, progress):
         chosen = batch_indices(len(train_set), RECIPE.batch_size, step, seed=0)
         batch, total = sorted((train_set[i] for i in chosen), key=len), 0.0
@@ -108,14 +118,14 @@ def pretrain_mini(
         score = torch.stack([next_token_loss(network, [s]) for s in held_out_set]).mean().item()
     record = {"steps": steps, "tokens": sum(map(len, train_set)), "held_out_loss": round(score, 3)}
     _save(network, tokenizer, record | {"hardware": describe_hardware(device)}, folder)
-    checkpoint.unlink()
+    remove(checkpoint)
     return score
 
 
 def _new_network() -> Transformer:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = Transformer(MINI)
+        network = Transformer(MINI).float()
         nn.init.normal_(network.embed_tokens.weight, std=0.04)
     network.lm_head.weight = network.embed_tokens.weight
     return network

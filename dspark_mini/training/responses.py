@@ -8,17 +8,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dspark_mini.engine.engine import Engine
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.progress import progress_bar
-from dspark_mini.prompts import Prompt
-from dspark_mini.storage import DATA, atomic, digest, home
+from dspark_mini.prompts import Content, Prompt
+from dspark_mini.storage import DATA, atomic, caching, digest, home
 
 RESPONSE_TOKENS = 200  #: The default limit on a training response.
 BATCH = 128
-_FORMAT = 1
+SAMPLING: dict[str, Any] = {"temperature": 0.7, "top_k": 20}
+_FORMAT = 2
+#: Format 1 records only a fingerprint. This is the :func:`_author` of the corpus that ships in it.
+_SHIPPED_AUTHOR = "42100db8786dc8b3"
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,18 @@ class Response:
     token_ids: list[int]
 
 
+def target_key(target: Target) -> str:
+    """A hash of all about a target that what it writes depends on, for the names of caches."""
+    model = [target.identity, str(target.dtype), target.device.type]
+    return digest([model, target.tokenizer.identity, sorted(target.stop_token_ids)])
+
+
 def respond(
     target: Target, prompts: Sequence[Prompt], max_new_tokens: int = RESPONSE_TOKENS, seed: int = 0
 ) -> list[Response]:
     """Sample one response to each prompt, at temperature 0.7 among the top 20 tokens."""
     completions = Engine(target, max_batch=BATCH).generate(
-        [prompt.text for prompt in prompts], max_new_tokens, temperature=0.7, top_k=20, seed=seed
+        prompts, max_new_tokens, seed=seed, **SAMPLING
     )
     return [Response(p, c.token_ids) for p, c in zip(prompts, completions, strict=True)]
 
@@ -69,17 +79,22 @@ def batches(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
     Sorting stays within windows, so adding prompts at the end leaves earlier batches as they are.
     """
     windows = (prompts[i : i + 8 * BATCH] for i in range(0, len(prompts), 8 * BATCH))
-    ordered = [p for window in windows for p in sorted(window, key=lambda p: len(p.text))]
+    ordered = [
+        p for window in windows for p in sorted(window, key=lambda p: len(p.conversation or p.text))
+    ]
     return [ordered[i : i + BATCH] for i in range(0, len(ordered), BATCH)]
 
 
 def saved_batch(target: Target, batch: Sequence[Prompt], max_new_tokens: int) -> list[Response]:
     """Responses to one batch: read from ``DSPARK_HOME``, after generating them if need be."""
-    key = digest([target.fingerprint, max_new_tokens, [(p.text, p.domain) for p in batch]])
-    path = home() / "responses" / f"{key}.jsonl.gz"
-    if not path.exists():
-        write_responses(path, target, respond(target, batch, max_new_tokens, int(key[:8], 16)))
-    return read_responses(path)
+    work = digest([target.fingerprint, max_new_tokens, [(p.content, p.domain) for p in batch]])
+    path = home() / "responses" / f"{digest([target_key(target), SAMPLING, work])}.jsonl.gz"
+    if path.exists():
+        return read_responses(path)
+    responses = respond(target, batch, max_new_tokens, seed=int(work[:8], 16))
+    with caching():
+        write_responses(path, target, responses)
+    return responses
 
 
 def corpus_path(target: Target) -> Path:
@@ -90,14 +105,26 @@ def corpus_path(target: Target) -> Path:
 def shipped_responses(target: Target) -> list[Response]:
     """The responses that ship with the project for exactly this target. Most targets have none."""
     path = corpus_path(target)
-    return read_responses(path, target.fingerprint) if path.exists() else []
+    if not path.exists():
+        return []
+    header, responses = _read(path)
+    return responses if header.get("author", _SHIPPED_AUTHOR) == _author(target) else []
+
+
+def _author(target: Target) -> str:
+    """Who wrote a corpus: the weights, the template and the stop tokens, on any machine."""
+    return digest([target.identity, target.encode("What is 2 + 2?"), sorted(target.stop_token_ids)])
 
 
 def write_responses(path: Path, target: Target, responses: Iterable[Response]) -> None:
     """Write JSON Lines, as ``.xz`` or else gzipped: a header, then one response per line."""
-    header = {"format": _FORMAT, "target_fingerprint": target.fingerprint}
+    header = {
+        "format": _FORMAT,
+        "target_fingerprint": target.fingerprint,
+        "author": _author(target),
+    }
     rows = [
-        {"domain": r.prompt.domain, "prompt": r.prompt.text, "token_ids": r.token_ids}
+        {"domain": r.prompt.domain, "prompt": r.prompt.content, "token_ids": r.token_ids}
         for r in responses
     ]
     text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in [header, *rows])
@@ -108,11 +135,20 @@ def write_responses(path: Path, target: Target, responses: Iterable[Response]) -
 
 def read_responses(path: Path, target_fingerprint: str | None = None) -> list[Response]:
     """Read a file of responses. Given a fingerprint, another target's file counts as empty."""
+    header, responses = _read(path)
+    return responses if target_fingerprint in (None, header["target_fingerprint"]) else []
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[Response]]:
     decompress = lzma.decompress if path.suffix == ".xz" else gzip.decompress
     try:
         header, *rows = map(json.loads, decompress(path.read_bytes()).splitlines())
     except (EOFError, ValueError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
         raise DSparkError(f"{path} is damaged ({error}). Delete it to have it remade.") from None
-    if target_fingerprint not in (None, header["target_fingerprint"]):
-        return []
-    return [Response(Prompt(row["prompt"], row["domain"]), row["token_ids"]) for row in rows]
+    if header["format"] not in (1, _FORMAT):
+        raise DSparkError(f"{path} has format {header['format']}: upgrade dspark-mini.")
+    return header, [Response(_prompt(r["prompt"], r["domain"]), r["token_ids"]) for r in rows]
+
+
+def _prompt(content: Content, domain: str) -> Prompt:
+    return Prompt(content, domain) if isinstance(content, str) else Prompt.of(content, domain)
