@@ -1,7 +1,9 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pandas as pd
@@ -11,10 +13,13 @@ from typer.testing import CliRunner
 
 from dspark_mini import DSparkError, Engine, load_drafter
 from dspark_mini.cli import app, main
-from dspark_mini.cli.output import printable
 from dspark_mini.drafters.loading import drafter_folder
+from dspark_mini.errors import printable
+from dspark_mini.prompts import Prompt, shipped_prompts
+from dspark_mini.storage import DATA
 
 MINI = ["--target", "qwen3-mini", "--dtype", "float32", "--device", "cpu"]
+FURTHER = ["--start-from", "dspark", "--out", "unused", *MINI]
 
 
 def run(*arguments, **options):
@@ -37,20 +42,72 @@ def test_generate_streams_what_the_library_returns(mini):
     assert plain["token_ids"] == expected.token_ids
 
 
-def test_train_then_eval_on_the_users_prompts(tmp_path):
-    prompts, out, table = tmp_path / "mine.txt", tmp_path / "drafter", tmp_path / "table.csv"
-    prompts.write_text("".join(f"What is {i} + {i}?\n" for i in range(8)))
-    common = ["--prompts", prompts, "--max-new-tokens", 24]
-    result = run("train", *common, "--steps", 2, "--layers", 1, "--head", "rnn", "--out", out)
+def test_generate_takes_a_system_prompt_or_raw_text(mini):
+    talk = [{"role": "system", "content": "Write Python."}, {"role": "user", "content": "Once"}]
+    run_all = Engine(mini).generate(["Once", talk, mini.encode_raw("Once")], 12, temperature=0)
+    command = ["generate", "Once", "--max-new-tokens", 12, "--temperature", 0, "--drafter", "none"]
+    texts = [run(*command, *more).stdout for more in ([], ["--system", "Write Python."], ["--raw"])]
+    assert texts == [c.text + "\n" for c in run_all] and len(set(texts)) == 3
+
+
+def test_generate_picks_a_new_seed_and_reports_it():
+    command = ["generate", "Hi", "--max-new-tokens", 20, "--temperature", 9, "--drafter", "none"]
+    first, second = (json.loads(run(*command, "--json").stdout) for _ in range(2))
+    again = json.loads(run(*command, "--json", "--seed", first["seed"]).stdout)
+    assert again["token_ids"] == first["token_ids"] != second["token_ids"]
+
+
+def test_train_then_the_command_that_it_prints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(DATA / "qwen3-mini", "my target")
+    candidates = [Prompt(f"What is {i} + {i}?", "") for i in range(200)]
+    seen, held = ([p.text for p in candidates if (p.split == "train") == x] for x in (True, False))
+    Path("my prompts.txt").write_text("\n".join(seen[:6] + held[:4]))
+    common = ["--prompts", "my prompts.txt", "--max-new-tokens", "24", "--dtype", "float32"]
+    shape = ["--steps", "2", "--layers", "1", "--head", "rnn", "--target", "my target"]
+    result = CliRunner().invoke(app, ["train", *common, *shape, "--out", "./dspark"])
     assert all(stage in result.stderr for stage in ("responses", "features", "training"))
 
-    result = run(
-        "eval", *common, "--drafter", out, "--drafter", "dspark", "--json", "--save", table
-    )
+    printed = shlex.split(result.stdout.partition("Try it with: dspark")[2])
+    shipped = ["--drafter", str(DATA / "drafters/qwen3-mini/dspark")]
+    result = CliRunner().invoke(app, [*printed, *common[2:], *shipped, "--json", "--save", "t.csv"])
     rows = json.loads(result.stdout)
-    assert [row["domain"] for row in rows] == ["mine", "mean"] * 2
+    assert [(row["domain"], row["prompts"]) for row in rows] == [("my prompts", 4), ("mean", 4)] * 2
+    assert "trained on 6 of these prompts" in result.stderr
     assert rows[0]["accepted_length"] < rows[2]["low"] <= rows[2]["accepted_length"]
-    assert set(pd.read_csv(table).target) == {"qwen3-mini"}
+    assert set(pd.read_csv("t.csv").target) == {"my target"}
+
+    Path("again.txt").write_text(seen[0])
+    run(
+        "train",
+        "--start-from",
+        "dspark",
+        "--layers",
+        1,
+        "--per-domain",
+        1,
+        "--steps",
+        1,
+        *common[2:4],
+        "--out",
+        "more",
+    )
+    Path("shipped.txt").write_text(
+        next(p.text for p in shipped_prompts("train", 1) if "\n" not in p.text)
+    )
+    for file in ("again.txt", "shipped.txt"):
+        with pytest.raises(DSparkError, match="more was trained on all"):
+            run("eval", "--drafter", "more", "--prompts", file)
+
+
+def test_two_files_of_one_name_are_two_domains(tmp_path):
+    files = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "test.txt").write_text(f"Why {name}?\nHow {name}?")
+        files += ["--prompts", tmp_path / name / "test.txt"]
+    result = run("eval", *files, "--per-domain", 1, "--max-new-tokens", 4, "--json")
+    assert [row["domain"] for row in json.loads(result.stdout)] == ["a/test", "b/test", "mean"]
 
 
 def test_calibrate_stores_a_calibration_and_keeps_it(mini, tmp_path):
@@ -91,9 +148,9 @@ def test_bench_reports_every_contestant_and_splits_a_round():
         1: [*theirs[1], "plain", "dspark, whole block", "dspark, scheduled"],
         2: [*theirs[2], "plain", "dspark, scheduled"],
     }
-    parts = table.filter(like="_ms").dropna()
-    total = parts.drop(columns=["round_ms", "weights_ms"]).sum(axis=1)
-    assert len(parts) == 3 and list(total) == pytest.approx(list(parts.round_ms))
+    parts = table.dropna(subset="round_ms").set_index("decoder")
+    assert list(parts.index) == ["plain", "dspark, whole block", "dspark, scheduled"]
+    assert parts.draft_ms["plain"] == 0 < (parts.draft_ms + parts.head_ms)["dspark, whole block"]
     assert "weights_ms" in run(*command).stdout
 
 
@@ -124,6 +181,17 @@ def test_eval_prints_the_papers_figure_for_its_benchmarks(tmp_path):
         (["train", "--out", PARITY / "dflash", *MINI], "already exists"),
         (["train", "--drafter", "ngram", *MINI], "can be trained"),
         (["train", "--block-size", "0", *MINI], "block_size"),
+        (["train", "--drafter", "dflash", "--head", "rnn"], "--head does not apply"),
+        (["train", *FURTHER, "--layers", "4", "--head", "rnn"], "--layers and --head cannot"),
+        (["train", *FURTHER, "--drafter", "eagle3"], "--drafter cannot"),
+        (["train", *FURTHER, "--block-size", "3"], "--block-size cannot"),
+        (["prepare", "--minutes", "60", *MINI], "minutes=60 cannot apply"),
+        (["generate", "Hi", "--raw", "--system", "Be brief."], "--system needs"),
+        (["generate", "Hi", "--drafter", "none", "--scheduler", "async"], "--scheduler needs"),
+        (["bench", "--requests", "0", "--repeats", "2"], "--repeats"),
+        (["experiment", "speed", "--steps", "2"], "--steps does not apply"),
+        (["eval", "--save", PARITY], "is a folder"),
+        (["eval", "--prompts", "a\x1b[2J\nb.txt"], r"a\\x1b\[2J b.txt"),
     ],
 )
 def test_bad_input_gives_one_line(monkeypatch, arguments, message):

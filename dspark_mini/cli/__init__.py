@@ -2,21 +2,29 @@
 
 import io
 import sys
+from importlib import import_module
 
 import typer
 
-from dspark_mini.cli import (
-    bench,
-    calibrate,
-    checks,
-    drafters,
-    experiment,
-    generate,
-    measure,
-    serving,
-    train,
+from dspark_mini.cli import remake
+from dspark_mini.cli.options import with_groups
+from dspark_mini.errors import DSparkError, printable
+
+#: Each is the function of its name, in the module of its name.
+COMMANDS = (
+    "generate",
+    "prepare",
+    "train",
+    "calibrate",
+    "export",
+    "profile",
+    "load",
+    "eval",
+    "bench",
+    "experiment",
+    "check_cuda",
+    "rehearse",
 )
-from dspark_mini.errors import DSparkError
 
 app = typer.Typer(
     help="Lossless speculative decoding with DSpark.",
@@ -25,19 +33,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("generate")(generate.generate)
-app.command("prepare")(drafters.prepare)
-app.command("train")(train.train)
-app.command("calibrate")(calibrate.calibrate)
-app.command("export")(drafters.export)
-app.command("profile")(serving.profile)
-app.command("load")(serving.load)
-app.command("eval")(measure.evaluate)
-app.command("bench")(bench.bench)
-app.command("experiment")(experiment.experiment)
-app.command("check-cuda")(checks.check_cuda)
-app.command("rehearse")(checks.rehearse)
-app.add_typer(train.remake, name="remake")
+for name in COMMANDS:
+    command = getattr(import_module(f"{__name__}.{name}"), name)
+    app.command(name.replace("_", "-"))(with_groups(command))
+app.add_typer(remake.app, name="remake")
 
 
 def main() -> None:
@@ -47,4 +46,4 @@ def main() -> None:
     try:
         app()
     except (DSparkError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}").replace("\n", " "))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from dspark_mini.cli import options
 from dspark_mini.cli.inputs import prepare_default
-from dspark_mini.cli.output import printable
+from dspark_mini.errors import DSparkError, printable
 
 if TYPE_CHECKING:
     from dspark_mini.completion import Completion, Fate
@@ -26,8 +26,10 @@ _STYLES: dict["Fate", dict[str, Any]] = {
 
 
 def generate(
+    model: options.Model,
     prompt: Annotated[str, Argument(help="What to ask.")],
-    target_name: options.TargetName = None,
+    system: Annotated[str | None, Option(help="A system prompt to put before it.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     drafter: Annotated[
         str, Option(help="dspark, dflash, eagle3, ngram, a folder, a hub id, or none (plain).")
     ] = "dspark",
@@ -42,23 +44,28 @@ def generate(
     seed: Annotated[
         int | None, Option(min=0, help="The same seed repeats a run. [default: a new one]")
     ] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, colouring each token by how it came about."""
-    from dspark_mini import Engine, load_drafter, load_target
+    from dspark_mini import Engine, load_drafter
     from dspark_mini.decode import begin
     from dspark_mini.model.device import describe_hardware, dtype_name
     from dspark_mini.model.tokenizer import TextStream
-    from dspark_mini.sampling import Sampler
+    from dspark_mini.sampling import Sampler, new_seed
 
+    if raw and system is not None:
+        raise DSparkError("--system needs the chat template, which --raw leaves out.")
+    if drafter == "none" and scheduler not in (None, "fixed"):
+        raise DSparkError("--scheduler needs a drafter, and --drafter none decodes plainly.")
+    seed = new_seed() if seed is None else seed
     Sampler(temperature, top_k, top_p, seed)  # refuse bad input before anything slow happens
-    target = load_target(target_name, device, dtype)
-    begin(target, prompt, max_new_tokens)
+    target = model.load()
+    talk = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    ids = target.encode_raw(prompt) if raw else target.encode(prompt if system is None else talk)
+    begin(target, ids, max_new_tokens)
     prepare_default(target, [drafter])
     engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
-    stream = engine.stream([prompt], max_new_tokens, temperature, top_k, top_p, seed)
+    stream = engine.stream([ids], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()
     completion = _follow(stream, None if as_json else TextStream(target.tokenizer))
     speed = len(completion.token_ids) / (time.perf_counter() - start)
@@ -77,13 +84,18 @@ def generate(
             "verified_lengths",
         )
         result = {name: getattr(completion, name) for name in fields}
-        typer.echo(json.dumps(result | {"accepted_length": length, "tokens_per_s": speed} | where))
+        typer.echo(
+            json.dumps(
+                result | {"accepted_length": length, "tokens_per_s": speed, "seed": seed} | where
+            )
+        )
         return
     counts = {fate: completion.fates.count(fate) for fate in _STYLES}
     legend = ", ".join(_paint(f"{count} {fate}", fate) for fate, count in counts.items() if count)
     typer.echo(f"\n{len(completion.token_ids)} tokens: {legend}", err=True)
     figures = f"accepted length {length:.2f}, " if length else ""
-    typer.echo(f"{figures}{speed:.0f} tokens/s ({', '.join(where.values())})", err=True)
+    labels = printable(", ".join([*where.values(), f"seed {seed}"]))
+    typer.echo(f"{figures}{speed:.0f} tokens/s ({labels})", err=True)
 
 
 def _follow(stream: Iterator[tuple[int, "Completion"]], text: "TextStream | None") -> "Completion":
@@ -93,6 +105,8 @@ def _follow(stream: Iterator[tuple[int, "Completion"]], text: "TextStream | None
         if text is not None:
             new = zip(completion.token_ids[shown:], completion.fates[shown:], strict=True)
             painted = "".join(_paint(printable(text.push(token)), fate) for token, fate in new)
+            if completion.finish_reason and (rest := text.flush()):
+                painted += _paint(printable(rest), completion.fates[-1])
             typer.echo(painted, nl=bool(completion.finish_reason))
             shown = len(completion.token_ids)
     return completion

@@ -1,6 +1,5 @@
 """Printing to a terminal."""
 
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -8,15 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from dspark_mini.errors import printable
+
 if TYPE_CHECKING:
     import pandas as pd
 
     from dspark_mini.model.target import Target
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that prompt or model text cannot command the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def _number(value: float) -> str:
@@ -42,7 +38,8 @@ def report(
         typer.echo(full.to_json(orient="records", indent=2))
     else:
         labels = full.drop(columns=table.columns).iloc[0]
-        typer.echo("Measured with " + "; ".join(f"{key} {value}" for key, value in labels.items()))
+        caption = "; ".join(f"{key} {value}" for key, value in labels.items())
+        typer.echo(printable(f"Measured with {caption}"))
         parts = [table.drop(columns=list(aside[1:])), *[table[list(aside)].dropna()] * bool(aside)]
         texts = (part.to_string(index=False, float_format=_number, na_rep="-") for part in parts)
         typer.echo(printable("\n\n".join(texts)))

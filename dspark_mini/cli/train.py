@@ -1,27 +1,28 @@
-"""``dspark train`` and ``dspark remake``."""
+"""``dspark train``."""
 
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from dspark_mini.cli import options
-from dspark_mini.errors import DSparkError
-
-remake = typer.Typer(help="Remake the shipped data.", no_args_is_help=True, rich_markup_mode=None)
-NewPath = Annotated[Path, Argument(help="Where to save it. Nothing may be there yet.")]
+from dspark_mini.errors import DSparkError, printable
 
 
 def train(
-    target_name: options.TargetName = None,
-    kind: Annotated[str, Option("--drafter", help="dspark, dflash or eagle3.")] = "dspark",
+    model: options.Model,
+    kind: Annotated[
+        str | None, Option("--drafter", help="dspark, dflash or eagle3. [default: dspark]")
+    ] = None,
     files: options.PromptFiles = None,
     per_domain: options.PerDomain = None,
     out: Annotated[
-        Path | None, Option(help="A new folder for the drafter. [default: under DSPARK_HOME]")
+        Path | None,
+        Option(help="A new or empty folder for the drafter. [default: under DSPARK_HOME]"),
     ] = None,
     start_from: Annotated[
         str | None, Option(help="A drafter to train further. It keeps its kind and shape.")
@@ -32,82 +33,62 @@ def train(
     full_vocabulary: Annotated[
         bool, Option("--full-vocabulary", help="Let it guess any token, whatever the recipe.")
     ] = False,
-    block_size: Annotated[int, Option(help="Guesses per round.")] = 7,
-    head: Annotated[str, Option(help="DSpark's head: vanilla (Markov), gated or rnn.")] = "vanilla",
+    block_size: Annotated[int | None, Option(help="Guesses per round. [default: 7]")] = None,
+    head: Annotated[
+        str | None, Option(help="DSpark's head: vanilla (Markov, the default), gated or rnn.")
+    ] = None,
     max_new_tokens: options.MaxNewTokens = 200,
     seed: options.Seed = 0,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a drafter from prompts. If it is interrupted, the same command carries on."""
-    from dspark_mini import load_target
-    from dspark_mini.drafters.loading import drafter_folder, trained_folder
-    from dspark_mini.prompts import first_per_domain, read_prompts, shipped_prompts
+    from dspark_mini.drafters.checkpoint import load_model
+    from dspark_mini.drafters.finding import drafter_folder, trained_folder
+    from dspark_mini.prompts import first_per_domain, read_prompt_files, shipped_prompts
     from dspark_mini.training.pipeline import train_drafter
     from dspark_mini.training.recipe import named_recipe
+    from dspark_mini.training.seen import unseen
     from dspark_mini.training.start import draft_config
 
     if start_from and out is None:
         raise DSparkError("--start-from needs --out, a new folder for the result.")
-    recipe = named_recipe(recipe_name, kind)
+    if head and kind not in (None, "dspark"):
+        raise DSparkError(f"--head does not apply to {kind}, which has no sequential head.")
+    named_recipe(recipe_name, kind or "dspark")  # refuse bad names before anything slow happens
+    offered, target = read_prompt_files(files) if files else shipped_prompts(), model.load()
+    start = drafter_folder(start_from, target) if start_from else None
+    if start is not None:
+        asked = {"--drafter": kind, "--layers": layers, "--head": head, "--block-size": block_size}
+        asked["--full-vocabulary"] = full_vocabulary or None
+        kind = _kept_kind(load_model(start, target), asked)
+    recipe = named_recipe(recipe_name, kind := kind or "dspark")
     recipe = replace(recipe, layers=layers or recipe.layers)
     if full_vocabulary:
         recipe = replace(recipe, draft_vocabulary=None)
-    prompts = [p for file in files for p in read_prompts(file)] if files else shipped_prompts()
-    prompts = first_per_domain(prompts, per_domain)
-    target = load_target(target_name, device, dtype)
-    config = draft_config(kind, target, recipe, block_size, head)
-    folder = out or trained_folder(kind, target)
-    start = None if start_from is None else drafter_folder(start_from, target)
+    size = 7 if block_size is None else block_size
+    config = draft_config(kind, target, recipe, size, head or "vanilla")
+    folder = (out or trained_folder(kind, target)).expanduser().absolute()
+    prompts = first_per_domain(offered, per_domain)
     history = train_drafter(
         target, config, prompts, recipe, folder, steps, max_new_tokens, seed, True, start
     )
     if as_json:
         typer.echo(json.dumps({"folder": str(folder), "steps": len(history), **history[-1]}))
-    else:
-        typer.echo(f"Saved. Try it with: dspark eval --target {target.name} --drafter {folder}")
+        return
+    command = ["dspark", "eval", "--target", target.name, "--drafter", str(folder)]
+    if files and unseen(offered, folder):
+        command += [word for file in files for word in ("--prompts", str(file))]
+    typer.echo(printable(f"Saved. Try it with: {shlex.join(command)}"))
 
 
-@remake.command()
-def prompts(path: NewPath, target_name: options.TargetName = "smollm2-135m") -> None:
-    """Have a chat model write math, code and chat prompts."""
-    from dspark_mini import load_target
-    from dspark_mini.training.remake import remake_prompts
-
-    typer.echo(f"{remake_prompts(load_target(target_name), path)} prompts")
-
-
-@remake.command()
-def tasks(
-    path: NewPath,
-    count: Annotated[int | None, Option(min=1, help="[default: as many as there are]")] = None,
-    target_name: options.TargetName = "smollm2-135m",
-) -> None:
-    """Make prompts that bring material to work on, out of the target's own responses."""
-    from dspark_mini import load_target
-    from dspark_mini.training.remake import remake_tasks
-
-    typer.echo(f"{remake_tasks(load_target(target_name), path, count)} prompts")
-
-
-@remake.command()
-def corpus(
-    path: NewPath,
-    afresh: Annotated[bool, Option("--afresh", help="Keep no shipped response.")] = False,
-    target_name: options.TargetName = "smollm2-135m",
-) -> None:
-    """Have a target answer every shipped prompt."""
-    from dspark_mini import load_target
-    from dspark_mini.training.remake import remake_corpus
-
-    typer.echo(f"{remake_corpus(load_target(target_name), path, afresh)} response tokens")
-
-
-@remake.command()
-def mini(path: NewPath) -> None:
-    """Pretrain qwen3-mini on the corpus of smollm2-135m."""
-    from dspark_mini import load_target
-    from dspark_mini.training.remake import remake_mini
-
-    typer.echo(f"validation loss {remake_mini(load_target('smollm2-135m'), path):.3f}")
+def _kept_kind(start: Any, asked: dict[str, object]) -> str:
+    """The kind of a drafter that is trained further, after refusing any change to its shape."""
+    config = start.config
+    kind = "eagle3" if config.autoregressive else "dspark" if config.head else "dflash"
+    has = {"--drafter": kind, "--layers": config.stack.num_hidden_layers, "--head": config.head}
+    has |= {"--block-size": config.block_size, "--full-vocabulary": not start.is_restricted}
+    if changed := [option for option in asked if asked[option] not in (None, has[option])]:
+        raise DSparkError(
+            f"--start-from keeps the drafter's shape, so {' and '.join(changed)} cannot apply."
+        )
+    return kind
