@@ -35,7 +35,7 @@ def test_generate_streams_what_the_library_returns(mini):
     command = ["generate", "Hi", "--max-new-tokens", 40, "--temperature", 0]
     result = run(*command)
     assert result.stdout == expected.text + "\n"
-    assert "accepted length" in result.stderr and "tokens/s" in result.stderr
+    assert all(part in result.stderr for part in ("accepted length", "tokens/s", "dspark-lookup"))
     command += ["--scheduler", "fixed"]  # the default may find that drafting does not pay here
     assert "\x1b[32m" in run(*command, color=True, env={"NO_COLOR": None}).stdout
     plain = json.loads(run(*command, "--drafter", "none", "--json").stdout)
@@ -212,3 +212,10 @@ def test_model_text_cannot_command_the_terminal():
 def test_help_does_not_import_torch():
     code = "import sys, dspark_mini.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_calibrating_a_shipped_drafter_leaves_the_package_alone(mini):
+    shipped = DATA / "drafters/qwen3-mini/dspark/calibration.json"
+    before, text = load_drafter("dspark", mini).calibration, shipped.read_bytes()
+    run("calibrate", "--replace", "--per-domain", 3, "--max-new-tokens", 64)
+    assert shipped.read_bytes() == text and load_drafter("dspark", mini).calibration != before

@@ -262,20 +262,7 @@ def losses_of(target, folder, **options):
     ]
 
 
-def edited(folder, file, **changes):
-    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
-
-
-CHANGES = {
-    "template": lambda f: edited(f, "tokenizer_config.json", chat_template="Hi" + _TEMPLATE),
-    "rope": lambda f: edited(
-        f, "config.json", rope_theta=50, rope_parameters={"rope_type": "default", "rope_theta": 50}
-    ),
-    "stops": lambda f: edited(f, "config.json", eos_token_id=list(range(0, 4096, 5))),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", ["template", "rope", "stops"])
 def test_a_changed_target_gets_nothing_from_the_caches(tmp_path, monkeypatch, change):
     folder = shutil.copytree(DATA / "qwen3-mini", tmp_path / "target")
     monkeypatch.setattr(responses, "corpus_path", lambda target: tmp_path / "corpus.jsonl.xz")
@@ -284,7 +271,13 @@ def test_a_changed_target_gets_nothing_from_the_caches(tmp_path, monkeypatch, ch
     responses.write_responses(tmp_path / "corpus.jsonl.xz", target, [Response(FEW[1], [1, 2])])
     assert responses.shipped_responses(target) == [Response(FEW[1], [1, 2])]
 
-    CHANGES[change](folder)
+    stop = responses.gather_responses(target, FEW, 8)[0].token_ids[4]
+    file, changes = {
+        "template": ("tokenizer_config.json", {"chat_template": "Hi" + _TEMPLATE}),
+        "rope": ("config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 50}}),
+        "stops": ("config.json", {"eos_token_id": stop}),
+    }[change]
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
     target = load_target(folder, "cpu", "float32")
     after = losses_of(target, tmp_path / "after")
     monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "empty"))

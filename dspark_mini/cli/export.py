@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from dspark_mini.cli import options
 
@@ -12,7 +12,9 @@ from dspark_mini.cli import options
 def export(
     model: options.Model,
     out: Annotated[Path, Argument(help="A new folder.")],
-    name: options.DrafterName = "dspark",
+    name: Annotated[
+        str, Option("--drafter", help="dspark, dflash, eagle3 or a folder.")
+    ] = "dspark",
 ) -> None:
     """Write a Qwen3 target's drafter in DeepSpec's format."""
     from dspark_mini.drafters.checkpoint import export_model, load_model

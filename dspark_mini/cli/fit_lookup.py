@@ -7,13 +7,14 @@ import typer
 from typer import Option
 
 from dspark_mini.cli import options
+from dspark_mini.cli.inputs import held_out
 from dspark_mini.errors import DSparkError
 
 CALIBRATION_PROMPTS = 60
 
 
 def fit_lookup(
-    target_name: options.TargetName = None,
+    model: options.Model,
     name: Annotated[
         str, Option("--drafter", help="dspark, dflash, eagle3, a folder or a hub id.")
     ] = "dspark",
@@ -21,11 +22,8 @@ def fit_lookup(
     responses: Annotated[int, Option(min=8, help="The most responses to fit on.")] = 400,
     replace: Annotated[bool, Option("--replace", help="Replace a stored head.")] = False,
     seed: options.Seed = 0,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
 ) -> None:
     """Fit and calibrate a lookup head for a trained drafter, which then loads as NAME-lookup."""
-    from dspark_mini import load_target
     from dspark_mini.drafters.checkpoint import load_model, save_calibration
     from dspark_mini.drafters.finding import drafter_folder, fitted_file, folder_to_fit
     from dspark_mini.drafters.loading import split_lookup
@@ -40,9 +38,9 @@ def fit_lookup(
         raise DSparkError("A lookup head goes on a trained drafter, and ngram is not one.")
     known = read_prompt_files(files) if files else shipped_prompts("validation")
     known = [prompt for prompt in dict.fromkeys(known) if prompt.split != "test"]
-    prompts = mixed(known, min(responses, len(known)))
-    target, name = load_target(target_name, device, dtype), str(split_lookup(name)[0])
-    folder = drafter_folder(name, target)
+    target, name = model.load(), str(split_lookup(name)[0])
+    known = held_out(known, [name], target) if known else known
+    prompts, folder = mixed(known, min(responses, len(known))), drafter_folder(name, target)
     base, out = load_model(folder, target).drafter(), folder_to_fit(name, folder)
     if fitted_file(name, folder, LOOKUP).exists() and not replace:
         raise DSparkError(f"{name} already has a lookup head. Add --replace to fit it again.")

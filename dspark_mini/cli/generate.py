@@ -31,8 +31,12 @@ def generate(
     system: Annotated[str | None, Option(help="A system prompt to put before it.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     drafter: Annotated[
-        str, Option(help="dspark, dflash, eagle3, ngram, a folder, a hub id, or none (plain).")
-    ] = "dspark",
+        str | None,
+        Option(
+            help="dspark, dspark-lookup, dflash, eagle3, ngram, a folder, a hub id, or none "
+            "(plain). [default: dspark-lookup if there is one, or else dspark]"
+        ),
+    ] = None,
     scheduler: Annotated[
         str | None,
         Option(help="fixed, prefix, async or online. [default: the fastest lossless one]"),
@@ -49,6 +53,7 @@ def generate(
     """Answer a prompt, colouring each token by how it came about."""
     from dspark_mini import Engine, load_drafter
     from dspark_mini.decode import begin
+    from dspark_mini.drafters.loading import default_drafter
     from dspark_mini.model.device import describe_hardware, dtype_name
     from dspark_mini.model.tokenizer import TextStream
     from dspark_mini.sampling import Sampler, new_seed
@@ -63,7 +68,8 @@ def generate(
     talk = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     ids = target.encode_raw(prompt) if raw else target.encode(prompt if system is None else talk)
     begin(target, ids, max_new_tokens)
-    prepare_default(target, [drafter])
+    prepare_default(target, [drafter or "dspark"])
+    drafter = drafter or default_drafter(target)
     engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
     stream = engine.stream([ids], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()

@@ -26,14 +26,15 @@ def checked_inputs(
 def held_out(prompts: list["Prompt"], names: list[str], target: "Target") -> list["Prompt"]:
     """The prompts that none of the named drafters was trained on. A misspelt name fails here."""
     from dspark_mini.drafters.finding import drafter_folder
+    from dspark_mini.drafters.loading import split_lookup
     from dspark_mini.model.loading import TARGETS
     from dspark_mini.progress import say
     from dspark_mini.training.seen import unseen
 
     prepare_default(target, names)
     for name in [name for name in names if name != "ngram" and name not in TARGETS]:
-        trained = name if Path(name).is_dir() else name.removesuffix("-lookup")
-        count, prompts = len(prompts), unseen(prompts, drafter_folder(trained, target))
+        folder = drafter_folder(split_lookup(name)[0], target)
+        count, prompts = len(prompts), unseen(prompts, folder)
         if not prompts:
             raise DSparkError(f"{name} was trained on all of these prompts. Give it others.")
         if len(prompts) < count:

@@ -22,7 +22,10 @@ TargetName = Annotated[
 ]
 DrafterNames = Annotated[
     list[str] | None,
-    Option("--drafter", help="dspark, dflash, eagle3, ngram, a folder or a hub id; repeatable."),
+    Option(
+        "--drafter",
+        help="dspark, dspark-lookup, dflash, eagle3, ngram, a folder or a hub id; repeatable.",
+    ),
 ]
 Device = Annotated[str | None, Option(help="cpu or cuda. [default: cuda if there is one]")]
 Dtype = Annotated[
@@ -40,7 +43,9 @@ Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int, Option(min=0, help="The same seed repeats a run.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Save = Annotated[Path | None, Option(help="Also write the table to this new CSV file.")]
-DrafterName = Annotated[str, Option("--drafter", help="dspark, dflash, eagle3 or a folder.")]
+DrafterName = Annotated[
+    str, Option("--drafter", help="dspark, dspark-lookup, dflash, eagle3 or a folder.")
+]
 
 
 @dataclass(frozen=True)

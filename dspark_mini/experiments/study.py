@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dspark_mini.drafters.finding import drafter_folder, fitted_folder
-from dspark_mini.drafters.loading import load_drafter
+from dspark_mini.drafters.loading import load_drafter, split_lookup
 from dspark_mini.model.device import describe_hardware
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
@@ -56,7 +56,7 @@ class Study:
         """Load a drafter once. Parts that follow are not reused if any of its files changes."""
         if name not in self._drafters:
             self._drafters[name] = load_drafter(name, self.target)
-            if (kind := name.removesuffix("-lookup")) != "ngram":
+            if (kind := split_lookup(name)[0]) != "ngram":
                 folder = drafter_folder(kind, self.target)
                 files = [*folder.glob("*.*"), *fitted_folder(kind, folder).glob("*.*")]
                 self._files[name] = {
