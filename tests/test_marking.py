@@ -26,6 +26,13 @@ RIGHT = {name: inspect.getsource(task.reference) for name, task in TASKS.items()
 for task in TASKS.values():
     if not task.origin:  # an exercise's solution, without the decorator that sets it
         RIGHT[task.name] = RIGHT[task.name][RIGHT[task.name].index(f"def {task.name}(") :]
+RIGHT["eager_scheduler"] = """\
+class Eager(AsyncScheduler):
+    def choose(self, request_ids, confidence):
+        self.history[0] = dict(zip(request_ids, confidence)) | self.history[0]
+        return super().choose(request_ids, confidence)
+def eager_scheduler(costs, prior):
+    return Eager(costs, prior)"""
 CHAPTER_2 = {name: RIGHT[name] for name, task in TASKS.items() if task.chapter == 2}
 
 COUNTS_EVERY_PASS = "def accept_prefix(p, q, u):\n    return (u * q < p).sum(-1)"

@@ -3,6 +3,8 @@
 This contains mistakes. It is no sandbox: the answer can do whatever the marker can.
 """
 
+import __future__
+
 import ast
 import linecache
 import multiprocessing
@@ -77,7 +79,8 @@ def verdict(name, program, seed):
         return f"broken\n{error}"
     for statement in statements:
         try:
-            exec(compile(ast.Module([statement], []), filename, "exec"), scope)
+            module, lazy_annotations = ast.Module([statement], []), __future__.annotations
+            exec(compile(module, filename, "exec", lazy_annotations.compiler_flag), scope)
         except Exception as error:  # the student's own trials may use the chapter's variables
             errors.append(f"{type(error).__name__}: {error}")
     if name not in scope:
