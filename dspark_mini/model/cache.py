@@ -1,7 +1,6 @@
 """A preallocated key/value cache, used by flat batches of (request, position) tokens."""
 
-import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from functools import partial
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.graphs import Graphs, Pass
-from dspark_mini.model.layer import Attend
+from dspark_mini.model.layer import Attend, additive_mask
 from dspark_mini.model.layout import Layout, Span
 
 
@@ -71,18 +70,33 @@ class KVCache:
             raise DSparkError(f"Cannot roll a row of {self.lengths[row]} tokens back to {length}.")
         self.lengths[row] = length
 
-    def mask(self, layout: Layout, causal: bool = True) -> Tensor:
+    def mask(self, layout: Layout, causal: bool = True, windowed: bool = True) -> Tensor:
         """The additive mask for :meth:`attend`. Unless ``causal``, a token sees its whole span."""
         last_visible = layout.to_grid(layout.positions if causal else layout.span_ends)
         last_visible = last_visible.repeat_interleave(self.group, 1)[:, None, :, None]
         age = last_visible - torch.arange(layout.end, device=self.device)
-        hidden = age < 0 if self.window is None else (age < 0) | (age >= self.window)
-        return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, -math.inf)
+        hidden = (age < 0) | (age >= self.window) if windowed and self.window else age < 0
+        return additive_mask(hidden, self.dtype)
 
     def attends(self, layout: Layout, causal: bool = True) -> list[Attend]:
         """Each layer's attention function for one pass."""
         mask = self.mask(layout, causal)
         return [partial(self.attend, layer, layout, mask) for layer in range(len(self.keys))]
+
+    def block_attends(
+        self, layout: Layout, causal: Container[int], unwindowed: Container[int]
+    ) -> list[Attend]:
+        """The same for draft blocks, given which layers are causal and which have no window.
+
+        All slots of a block see the same context: the window is counted from its last slot.
+        """
+        kinds = [(i in causal, i not in unwindowed) for i in range(len(self.keys))]
+        masks = {}
+        for is_causal, windowed in set(kinds):
+            masks[is_causal, windowed] = self.mask(layout, False, windowed)
+            if is_causal:
+                masks[is_causal, windowed] += self.mask(layout, True, False)
+        return [partial(self.attend, i, layout, masks[kind]) for i, kind in enumerate(kinds)]
 
     def write(self, layer: int, layout: Layout, keys: Tensor, values: Tensor) -> None:
         """Store ``keys`` and ``values``, each ``[N, kv_heads, head_dim]``."""

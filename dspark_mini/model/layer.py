@@ -98,6 +98,19 @@ class DecoderLayer(nn.Module):
         return hidden + self.down_proj(F.silu(gate) * up)
 
 
+def additive_mask(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """What attention adds to its scores: minus infinity where ``hidden [..., T]``, and else 0.
+
+    On a GPU its rows start 16 entries apart, or a multiple of that. Otherwise PyTorch would copy it
+    into such rows in every layer.
+    """
+    if hidden.is_cpu:
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    *rows, width = hidden.shape
+    padded = hidden.new_zeros(*rows, width + -width % 16, dtype=dtype)
+    return padded[..., :width].masked_fill_(hidden, -torch.inf)
+
+
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
     """Attention without a cache, for training.
 
@@ -115,16 +128,19 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | N
         scores = (grouped.flatten(2, 3) * keys.shape[-1] ** -0.5) @ keys.transpose(
             1, 2
         ).contiguous().mT
-        mask = scores.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None, None]
+        mask = additive_mask(~visible, scores.dtype)[:, None, None]
         weights = (scores.unflatten(2, grouped.shape[2:4]) + mask).softmax(-1).flatten(2, 3)
         mixed = weights @ values.transpose(1, 2).contiguous()
         return mixed.view(grouped.shape).permute(0, 3, 1, 2, 4).flatten(2)
+    if not queries.is_cpu:  # the memory-efficient kernel, a T4's best, cannot share key heads
+        group = queries.shape[2] // keys.shape[2]
+        keys, values = keys.repeat_interleave(group, 2), values.repeat_interleave(group, 2)
     mixed = F.scaled_dot_product_attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        attn_mask=None if visible is None else visible[:, None],
+        attn_mask=None if visible is None else additive_mask(~visible[:, None], values.dtype),
         is_causal=visible is None,
-        enable_gqa=True,
+        enable_gqa=queries.is_cpu,
     )
     return mixed.transpose(1, 2).flatten(2)
