@@ -1,4 +1,4 @@
-"""Exporting to DeepSpec's format."""
+"""Exporting to other programs' formats."""
 
 import json
 from dataclasses import replace
@@ -22,7 +22,9 @@ from dspark_mini.training.start import draft_config
 
 def assert_same_drafts(target, *drafters):
     """Greedy guesses would hide small differences, so compare q at the same sampled tokens."""
-    drafts = [drafted(d.calibrated(None), target, [5, 9, 2, 7], Sampler(0.7)) for d in drafters]
+    drafts = [
+        drafted(d.calibrated(None), target, [5, 9, 2, 7], Sampler(0.7, seed=0)) for d in drafters
+    ]
     zeros = torch.zeros(*drafts[0].tokens.shape, target.config.vocab_size)
     torch.testing.assert_close(*(zeros.scatter(-1, d.support, d.probs) for d in drafts))
     torch.testing.assert_close(*(d.confidence() for d in drafts), atol=1e-5, rtol=0)
@@ -72,3 +74,25 @@ def test_what_the_format_cannot_hold_is_refused(mini, tmp_path):
             blank_model(draft_config("dflash", llama, SMALL_BUDGET), llama), tmp_path / "x"
         )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "kind, format, topics",
+    [
+        ("dspark", "deepspec", ["learned mask"]),
+        ("dflash", "deepspec", ["learned mask", "markov_rank=0"]),
+        ("eagle3", "deepspec", ["5 feature layers"]),
+        ("dflash", "speculators", ["learned mask", "name_or_path"]),
+    ],
+)
+def test_an_export_says_what_other_programs_will_not_take(mini, kind, format, topics, tmp_path):
+    caveats = export_model(load_drafter(kind, mini).model, tmp_path / "out", format)
+    assert all(topic in caveat for topic, caveat in zip(topics, caveats, strict=True))
+
+
+def test_a_shipped_drafter_drafts_the_same_from_speculators_format(mini, tmp_path):
+    shipped = load_drafter("dspark", mini)
+    export_model(shipped.model, tmp_path / "out", "speculators")
+    assert_same_drafts(mini, shipped, load_drafter(tmp_path / "out", mini))
+    with pytest.raises(DSparkError, match="not Eagle3"):
+        export_model(load_drafter("eagle3", mini).model, tmp_path / "x", "speculators")

@@ -1,4 +1,4 @@
-"""Drafter folders: ``config.json`` and ``model.safetensors``, in DeepSpec's format or ours.
+"""Drafter folders: ``config.json`` and ``model.safetensors``, in our format or another's.
 
 Ours uses DeepSpec's keys and tensor names. It omits the target's embedding and output matrix,
 adds ``mask_embedding`` and an optional ``vocabulary``, and has a ``dspark_mini`` entry in the
@@ -6,10 +6,13 @@ config with the format's version, the target's identity and how the drafter was 
 
 A drafter with parts of the reader's own has format 2. It names their classes and holds its plain
 ``state_dict``. The code is never stored: whoever loads it supplies that.
+
+One with settings that DeepSpec's models lack, such as causal blocks, has format 3, with or without
+such parts. A release that would ignore those settings then refuses it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ import torch
 from torch import Tensor
 
 from dspark_mini.calibration import Calibration
+from dspark_mini.drafters import speculators
 from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
 from dspark_mini.drafters.deepspec import fits_target, from_deepspec, to_deepspec
 from dspark_mini.drafters.eagle import EagleModel
@@ -36,7 +40,8 @@ from dspark_mini.storage import (
     write_tensors,
 )
 
-FORMAT, OWN_PARTS_FORMAT = 1, 2
+FORMAT, OWN_PARTS_FORMAT, EXTRAS_FORMAT = 1, 2, 3
+EXPORTS = {"deepspec": to_deepspec, "speculators": speculators.to_speculators}
 CALIBRATION, CALIBRATION_FORMAT = "calibration.json", 1
 
 #: Takes one of the library's models. Returns it with parts of your own, or a model of your own.
@@ -70,18 +75,27 @@ def save_model(
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     else:
         tensors = _rounded(stored_weights(model, config.stack))
+    if config.extras():
+        record["format"] = EXTRAS_FORMAT
     extra = {"num_target_layers": target.config.num_hidden_layers}
     raw = config.to_dict() | extra | {"dspark_mini": record | {"training": training}}
     _write(Path(folder), raw, tensors, history)
 
 
-def export_model(model: DrafterWeights, folder: Path | str) -> None:
-    """Write a drafter for a Qwen3 target in DeepSpec's format, to a folder that is new or empty."""
+def export_model(model: DrafterWeights, folder: Path | str, format: str = "deepspec") -> list[str]:
+    """Write a drafter as ``"deepspec"`` or ``"speculators"`` would, to a new or empty folder.
+
+    Returns:
+        What to know before using it in another program, as sentences.
+    """
+    if format not in EXPORTS:
+        raise DSparkError(f"The format must be {' or '.join(EXPORTS)}, not {format!r}.")
     config, parts = _describe(model)
     if parts:
-        raise DSparkError(f"DeepSpec's format has no place for {_listed(parts)}.")
-    raw, tensors = to_deepspec(model, config)
+        raise DSparkError(f"The {format} format has no place for {_listed(parts)}.")
+    raw, tensors, caveats = EXPORTS[format](model, config)
     _write(Path(folder), raw, _rounded(tensors))
+    return caveats
 
 
 def _describe(model: DrafterWeights) -> tuple[DraftConfig, dict[str, str]]:
@@ -120,22 +134,7 @@ def load_model(folder: Path | str, target: Target, build: Build | None = None) -
     the config describes, and returns one with those parts, which then gets the saved weights.
     """
     folder = Path(folder)
-    raw = read_json(folder / "config.json")
-    if raw.get("architectures") not in ([PARALLEL], [AUTOREGRESSIVE]):
-        raise DSparkError(
-            f"{folder} holds {raw.get('architectures')}, not a DSpark, DFlash or Eagle3 drafter."
-        )
-    stored, record = read_tensors(folder / "model.safetensors"), raw.get("dspark_mini", {})
-    if not made_for(folder, target):
-        source = f": other weights or settings of {record['target']}" if "target" in record else ""
-        raise DSparkError(
-            f"The drafter in {folder} was made for another target, not {target.name}{source}."
-        )
-    try:
-        config = DraftConfig.from_dict(raw)
-        stored = stored if record else from_deepspec(config, stored, raw, target)
-    except KeyError as error:
-        raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
+    config, stored, record = _read(folder, target)
     check_feature_layers(config.feature_layers, target.config.num_hidden_layers)
     model, saved_parts = (
         blank_model(config, target, stored.get("vocabulary")),
@@ -160,6 +159,34 @@ def load_model(folder: Path | str, target: Target, build: Build | None = None) -
     return model.to(target.device, torch.float32)
 
 
+def _read(folder: Path, target: Target) -> tuple[DraftConfig, dict[str, Tensor], dict[str, Any]]:
+    """The config, the tensors and our record, if any, of a folder in any of the formats."""
+    raw = read_json(folder / "config.json")
+    is_speculators = speculators.KIND in raw
+    if not is_speculators and raw.get("architectures") not in ([PARALLEL], [AUTOREGRESSIVE]):
+        raise DSparkError(
+            f"{folder} holds {raw.get('architectures')}, not a DSpark, DFlash or Eagle3 drafter."
+        )
+    stored, record = read_tensors(folder / "model.safetensors"), raw.get("dspark_mini", {})
+    if not made_for(folder, target):
+        source = f": other weights or settings of {record['target']}" if "target" in record else ""
+        source = f": {speculators.mismatch(stored, raw, target)}" if is_speculators else source
+        raise DSparkError(
+            f"The drafter in {folder} was made for another target, not {target.name}{source}."
+        )
+    try:
+        if is_speculators:
+            config, stored = speculators.from_speculators(stored, raw, target)
+        else:
+            config = DraftConfig.from_dict(raw)
+            stored = stored if record else from_deepspec(config, stored, raw, target)
+    except KeyError as error:
+        raise DSparkError(f"The drafter in {folder} lacks {error}.") from None
+    if not record and not config.autoregressive:  # Eagle3 clamps its states instead
+        config = replace(config, fits_float16=False)  # others train in bfloat16, which is far wider
+    return config, stored, record
+
+
 def built(model: DrafterWeights, build: Build, seed: int = 0) -> DrafterWeights:
     """``build(model)``, checked, with seeded starting weights and on the target's device."""
     with seeded_weights(seed):
@@ -173,10 +200,12 @@ def made_for(folder: Path, target: Target) -> bool:
     """Whether the drafter in ``folder`` was made for ``target``, by all that it recorded of it."""
     raw = read_json(folder / "config.json")
     try:
+        if speculators.KIND in raw:
+            return not speculators.mismatch(read_tensors(folder / "model.safetensors"), raw, target)
         if "dspark_mini" not in raw:
             return fits_target(read_tensors(folder / "model.safetensors"), raw, target)
         record = raw["dspark_mini"]
-        if record["format"] not in (FORMAT, OWN_PARTS_FORMAT):
+        if record["format"] not in (FORMAT, OWN_PARTS_FORMAT, EXTRAS_FORMAT):
             raise DSparkError(f"{folder} has format {record['format']}: upgrade dspark-mini.")
         if record["target_fingerprint"] != target.fingerprint:
             return False

@@ -10,6 +10,8 @@ from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.transformer import check_feature_layers
 
 PARALLEL, AUTOREGRESSIVE = "Qwen3DSparkModel", "Qwen3Eagle3Model"  #: DeepSpec's names.
+#: Settings that DeepSpec's models lack. A config holds them only where they are not the default.
+EXTRAS = ("causal_layers", "unwindowed_layers", "anchor_predicts", "head_reads_all")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class DraftConfig:
         autoregressive: Whether it is Eagle3, which has one layer and neither head.
         window: How far back it looks when it decodes. Distances that training never showed it
             would only distract it. ``None`` is the whole context.
+        causal_layers: Its layers in which a slot does not see the later slots.
+        unwindowed_layers: Its layers that see the whole context, whatever the ``window``.
+        anchor_predicts: Whether the anchor's slot gives the first guess. If not, there is one more
+            slot, and each mask predicts its own position.
+        head_reads_all: Whether the sequential head has a code for each token outside the draft
+            vocabulary, instead of one for them all.
+        fits_float16: Whether its states are taken to stay in float16's range. If not, it decodes
+            in float32 beside a float16 target.
     """
 
     stack: ModelConfig
@@ -38,6 +48,11 @@ class DraftConfig:
     confidence_sees_token: bool = True
     autoregressive: bool = False
     window: int | None = None
+    causal_layers: tuple[int, ...] = ()
+    unwindowed_layers: tuple[int, ...] = ()
+    anchor_predicts: bool = True
+    head_reads_all: bool = False
+    fits_float16: bool = True
 
     def __post_init__(self) -> None:
         require_integer("block_size", self.block_size, 1, 64)
@@ -50,6 +65,26 @@ class DraftConfig:
             require_integer("The head's rank", self.rank, 1)
             if self.head not in HEADS:
                 raise DSparkError(f"The head must be one of {', '.join(HEADS)}, not {self.head!r}.")
+
+    def extras(self) -> dict[str, Any]:
+        """The settings that make this a model which DeepSpec does not have."""
+        settings = {name: getattr(self, name) for name in EXTRAS}
+        return {k: v for k, v in settings.items() if v != getattr(DraftConfig, k)}
+
+    def unpackable(self) -> str:
+        """The settings, in words, that the blocks of anchor packing cannot follow."""
+        settings = {
+            "causal blocks": self.causal_layers,
+            "an anchor that predicts nothing": not self.anchor_predicts,
+        }
+        return " and ".join(words for words, is_set in settings.items() if is_set)
+
+    def require_trainable(self) -> None:
+        """Refuse a drafter that training would run in another way than decoding does."""
+        if settings := self.unpackable():
+            raise DSparkError(
+                f"A drafter with {settings} decodes here, but only speculators can train it."
+            )
 
     @staticmethod
     def for_target(
@@ -80,6 +115,11 @@ class DraftConfig:
             confidence_sees_token=raw.get("confidence_head_with_markov", False),
             autoregressive=autoregressive,
             window=raw.get("context_window"),
+            causal_layers=tuple(raw.get("causal_layers", ())),
+            unwindowed_layers=tuple(raw.get("unwindowed_layers", ())),
+            anchor_predicts=raw.get("anchor_predicts", True),
+            head_reads_all=raw.get("head_reads_all", False),
+            fits_float16=raw.get("fits_float16", True),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -89,6 +129,7 @@ class DraftConfig:
             "target_layer_ids": list(self.feature_layers),
             "context_window": self.window,
         }
+        shared |= self.extras() | ({} if self.fits_float16 else {"fits_float16": False})
         if self.autoregressive:
             return shared | {"architectures": [AUTOREGRESSIVE], "ttt_length": self.block_size}
         return shared | {

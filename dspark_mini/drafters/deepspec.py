@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dspark_mini.drafters.config import DraftConfig
+from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.loading import TARGETS
@@ -22,20 +23,31 @@ from dspark_mini.model.weights import stored_weights
 MASK_TOKEN = 151_669  #: The first id that Qwen3's tokenizer leaves unused.
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 CONFIDENCE = "confidence_head.proj.weight"
+EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+LEARNED_MASK = (
+    "The learned mask is a row of the exported embedding. SGLang uses the target's embedding "
+    "instead, so fewer guesses may pass there."
+)
+
+#: A checkpoint's config and tensors, and what its user should know about other programs.
+Export = tuple[dict[str, Any], dict[str, Tensor], list[str]]
+
+
+def is_copy(copy: Tensor, own: Tensor, mask_token: int = -1) -> bool:
+    """Whether a matrix is the target's ``own``, but for rounding and a learned mask."""
+    rows = torch.arange(0, len(own), 1 + len(own) // 1024)
+    rows = rows[rows != mask_token]
+    return copy.shape == own.shape and torch.allclose(
+        copy[rows].float(), own[rows].float().cpu(), 0.02, 1e-6
+    )
 
 
 def fits_target(stored: Mapping[str, Tensor], raw: Mapping[str, Any], target: Target) -> bool:
     """Whether a checkpoint's copies of the embedding and the output matrix are the target's."""
-    pairs = (
-        (stored["embed_tokens.weight"], target.embedding),
-        (stored["lm_head.weight"], target.head),
-    )
-    rows = torch.arange(0, len(target.head), 1 + len(target.head) // 1024)
-    rows = rows[rows != raw.get("mask_token_id", -1)]  # that row may hold a learned mask
-    return raw["num_target_layers"] == target.config.num_hidden_layers and all(
-        copy.shape == own.shape
-        and torch.allclose(copy[rows].float(), own[rows].float().cpu(), 0.02, 1e-6)
-        for copy, own in pairs
+    return (
+        raw["num_target_layers"] == target.config.num_hidden_layers
+        and is_copy(stored[EMBEDDING], target.embedding, raw.get("mask_token_id", -1))
+        and is_copy(stored[OUTPUT], target.head)
     )
 
 
@@ -43,7 +55,7 @@ def from_deepspec(
     config: DraftConfig, stored: dict[str, Tensor], raw: Mapping[str, Any], target: Target
 ) -> dict[str, Tensor]:
     """A checkpoint's tensors as our format has them."""
-    embedding, _ = stored.pop("embed_tokens.weight"), stored.pop("lm_head.weight")
+    embedding, _ = stored.pop(EMBEDDING), stored.pop(OUTPUT)
     if not config.autoregressive:
         require_integer("mask_token_id", raw["mask_token_id"], 0, len(embedding) - 1)
         stored["mask_embedding"] = embedding[raw["mask_token_id"]]
@@ -53,33 +65,62 @@ def from_deepspec(
     return stored
 
 
-def to_deepspec(
-    model: DrafterWeights, config: DraftConfig
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config and the tensors of a drafter, as DeepSpec would have saved them."""
+def whole_weights(model: DrafterWeights, config: DraftConfig) -> dict[str, Tensor]:
+    """A drafter's tensors, with the target's two matrices and a code for every token, by id."""
+    tensors = {name: t.cpu() for name, t in stored_weights(model, config.stack).items()}
+    tensors[EMBEDDING] = model.target.embedding.to("cpu", torch.bfloat16, copy=True)
+    tensors[OUTPUT] = model.target.head.cpu()
+    if isinstance(model, DraftModel) and config.head:
+        tokens = torch.arange(len(model.index), device=model.index.device)
+        tensors[W1] = tensors[W1][model.head_inputs(tokens).cpu()]
+    return tensors
+
+
+def embed_mask(tensors: dict[str, Tensor]) -> tuple[int, bool]:
+    """Move the mask into the embedding. Returns its token, and whether that row had to change."""
+    embedding, mask = tensors[EMBEDDING], tensors.pop("mask_embedding").bfloat16()
+    if same := (embedding == mask).all(1).nonzero().flatten().tolist():
+        return same[0], False
+    token = min(MASK_TOKEN, len(embedding) - 1)
+    embedding[token] = mask
+    return token, True
+
+
+def to_deepspec(model: DrafterWeights, config: DraftConfig) -> Export:
+    """A drafter as DeepSpec would have saved it."""
     target = model.target
     if target.config.model_type != "qwen3":
         raise DSparkError(f"DeepSpec's format is for Qwen3 targets, and {target.name} is not one.")
-    tensors = {name: t.cpu() for name, t in stored_weights(model, config.stack).items()}
-    tensors["embed_tokens.weight"] = target.embedding.to("cpu", torch.bfloat16, copy=True)
-    tensors["lm_head.weight"] = target.head.cpu()
+    if settings := config.unpackable():
+        raise DSparkError(f"DeepSpec's format has no place for {settings}: use speculators'.")
+    tensors, caveats = whole_weights(model, config), []
     extra: dict[str, Any] = {"num_target_layers": target.config.num_hidden_layers}
     extra |= {"layer_types": ["full_attention"] * config.stack.num_hidden_layers}
 
     if config.autoregressive:
         extra |= {"draft_num_hidden_layers": 1, "step_loss_decay": 0.8}
         extra |= {"target_model_name_or_path": TARGETS.get(target.name, target.name)}
+        if (count := len(config.feature_layers)) != 5:
+            caveats.append(f"DeepSpec's Eagle3 trainer wants 5 feature layers, not these {count}.")
     else:
-        mask_token = min(MASK_TOKEN, config.stack.vocab_size - 1)
-        tensors["embed_tokens.weight"][mask_token] = tensors.pop("mask_embedding")
+        mask_token, learned = embed_mask(tensors)
         extra |= {"mask_token_id": mask_token, "num_anchors": 512}
+        if learned:
+            caveats.append(LEARNED_MASK)
+        if not config.head:
+            caveats.append("SGLang refuses a drafter with no sequential head (markov_rank=0).")
     if model.is_restricted:
         vocabulary = tensors.pop("vocabulary")
         if config.head:
             config = _whole_vocabulary(config, tensors, model.index.cpu())
         else:
             extra["draft_token_ids"] = vocabulary.tolist()
-    return config.to_dict() | extra | {"dtype": "bfloat16"}, tensors
+            caveats.append(
+                "The format has no draft vocabulary, so other programs will let this drafter guess "
+                "tokens that it was not trained on. To avoid that, train with --full-vocabulary."
+            )
+    config = replace(config, head_reads_all=False)
+    return config.to_dict() | extra | {"dtype": "bfloat16"}, tensors, caveats
 
 
 def _whole_vocabulary(
@@ -94,7 +135,7 @@ def _whole_vocabulary(
         raise DSparkError(f"To export the {config.head} head, train it with --full-vocabulary.")
     outputs = F.pad(tensors[W2], (0, 8, 0, 1))
     outputs[-1, -8:] = -1024
-    tensors[W1], tensors[W2] = F.pad(tensors[W1], (0, 8), value=1)[index], outputs[index]
+    tensors[W1], tensors[W2] = F.pad(tensors[W1], (0, 8), value=1), outputs[index]
     if config.confidence and config.confidence_sees_token:
         tensors[CONFIDENCE] = F.pad(tensors[CONFIDENCE], (0, 8))
     return replace(config, rank=config.rank + 8)

@@ -24,7 +24,8 @@ class BlockDrafter(TrainedDrafter["DraftModel"]):
     def new_cache(self, capacity: int, rows: int) -> KVCache:
         """Room for the injected keys and values."""
         config, target = self.model.config, self.target
-        return KVCache(config.stack, rows, capacity, target.dtype, target.device, config.window)
+        capacity += not config.anchor_predicts  # its block has one more slot
+        return KVCache(config.stack, rows, capacity, self.dtype, target.device, config.window)
 
     def observe(self, cache: KVCache, output: TargetOutput) -> None:
         """Inject the features of a target pass. Rejected positions are overwritten before use."""
@@ -35,21 +36,24 @@ class BlockDrafter(TrainedDrafter["DraftModel"]):
                 cache.write(layer, layout, keys, values)
             return ()
 
-        cache.run("inject", inject, output.layout, output.features)
+        cache.run("inject", inject, output.layout, output.features.to(self.dtype))
 
     def propose(self, cache: KVCache, sequences: Mapping[int, list[int]]) -> tuple[Tensor, Tensor]:
         """Run the backbone once. Returns states h ``[B, K, D]`` and base logits U ``[B, K, S]``."""
         # The block borrows the positions from the anchor on. The next observe() overwrites all of
         # them that will ever be read as context.
-        spans = [Span(row, len(tokens) - 1, self.block_size) for row, tokens in sequences.items()]
-        block = self.frozen.block(self.anchors(sequences), self.block_size)
+        config = self.frozen.config
+        size = self.block_size + (not config.anchor_predicts)
+        spans = [Span(row, len(tokens) - 1, size) for row, tokens in sequences.items()]
+        block = self.frozen.block(self.anchors(sequences), size)
 
         def forward(layout: Layout, slots: Tensor) -> tuple[Tensor]:
-            attends = cache.attends(layout, causal=False)
+            attends = cache.block_attends(layout, config.causal_layers, config.unwindowed_layers)
             return (self.frozen.backbone(slots, layout.positions, attends),)
 
         [hidden] = cache.run("block", forward, Layout(spans, cache.device), block.flatten(0, 1))
-        return hidden.view_as(block), self.logits(hidden.view_as(block))
+        hidden = hidden.view_as(block)[:, -self.block_size :].contiguous()
+        return hidden, self.logits(hidden.to(self.target.dtype))
 
     def sample(
         self, base_logits: Tensor, hidden: Tensor, anchor: Tensor, sampler: Sampler
@@ -63,7 +67,7 @@ class BlockDrafter(TrainedDrafter["DraftModel"]):
         """Guess a whole block for every sequence."""
         model, head = self.frozen, self.frozen.markov_head
         hidden, base_logits = self.propose(cache, sequences)
-        anchor, confidence = model.index[self.anchors(sequences)], None
+        anchor, confidence = model.head_inputs(self.anchors(sequences)), None
         choices, probs = self.sample(base_logits, hidden, anchor, sampler)
         if model.confidence_head is not None:
             previous = torch.cat([anchor[:, None], choices[:, :-1]], 1)
@@ -82,7 +86,8 @@ class BlockDrafter(TrainedDrafter["DraftModel"]):
             logits, slot_hidden = next(slots)
             if head is None:
                 return logits, slot_hidden
-            bias, state = head.step(head.embed(self.columns(previous)), slot_hidden, state)
+            code = head.embed(self.frozen.head_inputs(previous))
+            bias, state = head.step(code, slot_hidden, state)
             return logits + bias, slot_hidden
 
         return step

@@ -1,5 +1,6 @@
 """The weights of a DFlash or DSpark drafter, put together from the backbone and the heads."""
 
+import torch
 from torch import Tensor
 
 from dspark_mini.drafters.backbone import Backbone, make_block
@@ -19,6 +20,8 @@ class DraftModel(DrafterWeights):
         confidence_head: The confidence head, or ``None``.
     """
 
+    places: Tensor
+
     def __init__(
         self, config: DraftConfig, target: Target, vocabulary: Tensor | None = None
     ) -> None:
@@ -28,12 +31,24 @@ class DraftModel(DrafterWeights):
         self.markov_head: MarkovHead | None = None
         self.confidence_head: ConfidenceHead | None = None
         if config.head:
-            inputs = size + self.is_restricted
+            inputs = len(self.index) if config.head_reads_all else size + self.is_restricted
             self.markov_head = HEADS[config.head](inputs, size, config.rank, width)
         if config.confidence:
             sees_token = config.head and config.confidence_sees_token
             self.confidence_head = ConfidenceHead(width, config.rank if sees_token else 0)
+        # Each token's place if the draft vocabulary is listed first, and then all other tokens.
+        self.register_buffer("places", torch.argsort(self.index, stable=True).argsort(), False)
         self.to(target.device)
+
+    @property
+    def head_reads_all(self) -> bool:
+        """Whether the sequential head tells apart the tokens outside the draft vocabulary."""
+        codes = getattr(self.markov_head, "markov_w1", None)
+        return getattr(codes, "num_embeddings", 0) == len(self.index) > len(self.vocabulary) + 1
+
+    def head_inputs(self, tokens: Tensor) -> Tensor:
+        """What the sequential head calls ``tokens [...]``: in the draft vocabulary, their index."""
+        return (self.places if self.head_reads_all else self.index)[tokens]
 
     def block(self, anchors: Tensor, block_size: int) -> Tensor:
         """The backbone's input ``[..., K, D]`` for the anchor tokens ``[...]``."""

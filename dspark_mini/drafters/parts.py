@@ -17,6 +17,7 @@ def current_config(model: DrafterWeights) -> DraftConfig:
         return model.config
     head, confidence = model.markov_head, model.confidence_head
     changes: dict[str, Any] = {"confidence": confidence is not None}
+    changes["head_reads_all"] = model.head_reads_all
     if head is None:
         changes["head"] = None
     for name, kind in HEADS.items():

@@ -88,8 +88,8 @@ class TrainedDrafter(Drafter, Generic[Weights]):
 
     Attributes:
         model: The model as it was given.
-        frozen: The copy that it decodes with, in the target's precision. Wrap a changed model
-            again.
+        frozen: The copy that it decodes with. Wrap a changed model again.
+        dtype: That copy's precision: the target's, unless float16 may be too narrow for it.
         logits: Maps states ``[..., D]`` to logits ``[..., S]``, by the target's output matrix.
     """
 
@@ -98,7 +98,9 @@ class TrainedDrafter(Drafter, Generic[Weights]):
     def __init__(self, model: Weights) -> None:
         self.model, self.target = model, model.target
         self.block_size, self.feature_layers = model.config.block_size, model.config.feature_layers
-        dtype = self.target.dtype  # converting as we copy spares a second float32 model
+        too_narrow = self.target.dtype == torch.float16 and not model.config.fits_float16
+        self.dtype = dtype = torch.float32 if too_narrow else self.target.dtype
+        # Converting as we copy spares a second float32 model.
         copies = {id(w): nn.Parameter(w.to(dtype, copy=True), False) for w in model.parameters()}
         self.frozen = deepcopy(model, copies)
         self.logits: Callable[[Tensor], Tensor] = self.target.logits
@@ -142,6 +144,8 @@ class TrainedDrafter(Drafter, Generic[Weights]):
         classes = {
             n: type(part).__name__ for n, part in self.model.named_modules() if _foreign(part)
         }
+        if self.dtype != self.target.dtype:
+            classes["dtype"] = str(self.dtype)
         return classes | {name: tensor.shape for name, tensor in self.model.state_dict().items()}
 
 

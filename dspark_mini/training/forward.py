@@ -33,9 +33,10 @@ def packed_hidden(model: DraftModel, features: Tensor, slots: Slots) -> Tensor:
 
 def draft_logits(model: DraftModel, hidden: Tensor, slots: Slots) -> tuple[Tensor, Tensor | None]:
     """Final logits ``[B, A, K, S]`` and confidence logits ``[B, A, K]``, from the true tokens."""
+    model.config.require_trainable()
     logits, codes = F.linear(hidden, model.output_matrix().type_as(hidden)), None
     if model.markov_head is not None:
-        codes = model.markov_head.embed(model.index[slots.previous])
+        codes = model.markov_head.embed(model.head_inputs(slots.previous))
         logits = logits + teacher_forced_bias(model.markov_head, codes, hidden)
     if model.confidence_head is None:
         return logits, None
