@@ -28,7 +28,7 @@ CORE = {
     10: ["best_budget", "LossyGlobalSearch", "LossyDeeperFirst", "audit"],
     11: ["AsyncScheduler", "best_slots"],
     12: ["OnlineCosts"],
-    13: ["Matches", "LookupHead"],
+    13: ["Matches", "LookupHead", "LookupDrafter"],
 }
 
 

@@ -150,3 +150,10 @@ def factors(first: tuple[float, ...], second: tuple[float, ...]) -> list[float]:
     """The factors of the plain part and of the added part, from two (plain, added, time)."""
     both = np.array([first, second], dtype=float)
     return np.linalg.solve(both[:, :2], both[:, 2]).tolist()
+
+
+@exercise(13, lambda rng, size: (rng.integers(3, size=3 * size + 1).tolist(),))
+def follower_counts(sequence: list[int]) -> list[int]:
+    """For the tokens 0, 1 and 2: how often each has followed the sequence's last token so far."""
+    pairs = list(zip(sequence, sequence[1:], strict=False))
+    return [pairs.count((sequence[-1], token)) for token in range(3)]
