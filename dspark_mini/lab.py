@@ -15,7 +15,7 @@ from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.speed import our_decoders, race
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.loading import load_target
-from dspark_mini.prepare import MINUTES, prepare
+from dspark_mini.prepare import prepare
 from dspark_mini.prompts import Prompt, Split, shipped_prompts
 from dspark_mini.sampling import Sampler
 from dspark_mini.training.responses import Response, gather_responses
@@ -42,7 +42,7 @@ class Lab(Workbook):
         self.measured = f"Measured on {name} in {dtype_name(self.target.dtype)} ({hardware})."
         print(f"Target: {name}, {dtype_name(self.target.dtype)}, on {hardware}")
 
-    def prepare(self, *kinds: str, minutes: float = MINUTES) -> None:
+    def prepare(self, *kinds: str, minutes: float | None = None) -> None:
         """Train those of these drafters that the target lacks. Shipped targets lack none."""
         prepare(self.target, kinds, minutes)
 

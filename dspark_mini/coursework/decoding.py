@@ -34,7 +34,7 @@ def try_accept_prefix(answer: Any, rng: np.random.Generator, size: int) -> None:
 @assignment(residual, forms.floats)
 def try_residual(answer: Any, rng: np.random.Generator, size: int) -> None:
     """Supports are shuffled. Some rows have q = p, and some have q = 0."""
-    width = rng.integers(1, WORDS + 1)
+    width = int(rng.integers(1, WORDS + 1))
     p, q = tenths(rng, size, WORDS), tenths(rng, size, width)
     support = np.argsort(rng.random((size, WORDS)))[:, :width]
     if size > 2:

@@ -80,7 +80,7 @@ def try_draft_losses(answer: Any, rng: np.random.Generator, size: int) -> None:
     def gradients(losses: Any, logits: Tensor, confidence_logits: Tensor | None) -> Any:
         inputs = {"logits": logits, "confidence_logits": confidence_logits}
         leaves = {name: x.requires_grad_() for name, x in inputs.items() if x is not None}
-        found = {}
+        found: dict[str, Tensor] = {}
         for term, loss in losses(logits, target_probs, labels, confidence_logits, weights).items():
             if not loss.requires_grad:
                 raise Mismatch(

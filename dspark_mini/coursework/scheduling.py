@@ -119,14 +119,15 @@ def try_async_scheduler(answer: Any, rng: np.random.Generator, size: int) -> Non
 def try_rounds(make: Any, make_reference: Any, rng: np.random.Generator, size: int) -> None:
     """Two schedulers must agree while requests come and go, and drafts change in length."""
     costs, prior = stairs(rng), quarters(rng, 3).tolist()
-    reference, earlier = make_reference(costs, prior), []
+    reference = make_reference(costs, prior)
+    earlier: list[dict[int, np.ndarray]] = []
     context: dict[str, Any] = {"costs": costs, "prior": prior, "lag": reference.lag}
     theirs = call(make, costs, prior, shown=context)
+    context["earlier rounds"] = earlier
     for _ in range(reference.lag + 1 + size):
         ids = rng.permutation(size + size // 2)[: rng.integers(max(1, size - 1), size + 1)].tolist()
         slots = 3 if size < 3 else int(rng.integers(1, 4))
         confidence = quarters(rng, len(ids), slots)
-        context["earlier rounds"] = earlier
         both = theirs.choose, reference.choose
         agree(*both, ids, confidence, sane=partial(_within, slots), context=context)
         earlier.append(dict(zip(ids, confidence, strict=True)))
