@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
+from tqdm import tqdm
 
 from dspark_mini.errors import DSparkError, WriteError
 
@@ -82,7 +83,8 @@ def caching() -> Iterator[None]:
 
 @cache
 def _warn_once(folder: Path, reason: str) -> None:
-    print(f"Cannot write to {folder} ({reason}). Carrying on without caching.", file=sys.stderr)
+    text = f"Cannot write to {folder} ({reason}). Carrying on without caching."
+    tqdm.write(text, file=sys.stderr)
 
 
 def remove(path: Path) -> None:

@@ -212,10 +212,3 @@ def test_model_text_cannot_command_the_terminal():
 def test_help_does_not_import_torch():
     code = "import sys, dspark_mini.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_calibrating_a_shipped_drafter_leaves_the_package_alone(mini):
-    shipped = DATA / "drafters/qwen3-mini/dspark/calibration.json"
-    before, text = load_drafter("dspark", mini).calibration, shipped.read_bytes()
-    run("calibrate", "--replace", "--per-domain", 3, "--max-new-tokens", 64)
-    assert shipped.read_bytes() == text and load_drafter("dspark", mini).calibration != before

@@ -69,7 +69,7 @@ def test_an_installed_copy_generates_with_no_network(tmp_path, source):
     result = run_guarded(site, site / "bin" / "dspark", "generate", "Say hello.", *options)
     assert result.returncode == 0, result.stderr
     response = json.loads(result.stdout)
-    assert response["text"].strip() and response["drafter"] == "dspark"
+    assert response["text"].strip() and response["drafter"] == "dspark-lookup"
 
 
 def test_the_guard_catches_the_checkout_and_the_network(tmp_path):

@@ -251,8 +251,8 @@ def test_the_default_dtype_does_not_reach_the_feature_cache(mini):
     torch.testing.assert_close(vars(example), vars(usual))
 
 
-TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a colour."}]
-FEW = [Prompt("Name a colour.", "chat"), Prompt.of(TALK, "chat"), Prompt("Count to ten.", "math")]
+TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a fruit."}]
+FEW = [Prompt("Name a fruit.", "chat"), Prompt.of(TALK, "chat"), Prompt("Count to ten.", "math")]
 
 
 def losses_of(target, folder, **options):

@@ -1,6 +1,6 @@
 """``dspark calibrate``."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -44,10 +44,9 @@ def calibrate(
     drafter, out = load_uncalibrated(name, target), folder_to_fit(base, folder)
 
     settings = vars(sampling)
+    other: dict[str, Any] = settings | {"seed": sampling.seed + 1}
     fitting = record_rounds(drafter, to_fit, **settings, progress=True)
-    scoring = record_rounds(
-        drafter, to_score, **settings | {"seed": sampling.seed + 1}, progress=True
-    )
+    scoring = record_rounds(drafter, to_score, **other, progress=True)
     calibration = fit_calibration(fitting)
     save_calibration(calibration, out, settings | {"rounds": len(fitting.accepted)}, file)
     typer.echo(f"Saved to {out / file}", err=True)

@@ -65,7 +65,7 @@ def generate(
     seed = new_seed() if seed is None else seed
     Sampler(temperature, top_k, top_p, seed)  # refuse bad input before anything slow happens
     target = model.load()
-    talk = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    talk: list[Any] = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     ids = target.encode_raw(prompt) if raw else target.encode(prompt if system is None else talk)
     begin(target, ids, max_new_tokens)
     prepare_default(target, [drafter or "dspark"])

@@ -1,5 +1,6 @@
 """``dspark load``."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -55,7 +56,7 @@ def load(
     prompts, levels = held_out(prompts, [name], target), concurrency or [8]
     drafter, tables, replay = load_drafter(name, target), [], None
     if simulate:
-        recording = vars(sampling) | {"seed": sampling.seed + 1}
+        recording = vars(replace(sampling, seed=sampling.seed + 1))
         replay = replay_of(
             drafter, record_rounds(drafter, mixed(prompts, 48), **recording, target=target)
         )

@@ -81,7 +81,7 @@ def train(
     typer.echo(printable(f"Saved. Try it with: {shlex.join(command)}"))
 
 
-def _kept_kind(start: Any, asked: dict[str, object]) -> str:
+def _kept_kind(start: Any, asked: dict[str, Any]) -> str:
     """The kind of a drafter that is trained further, after refusing any change to its shape."""
     config = start.config
     kind = "eagle3" if config.autoregressive else "dspark" if config.head else "dflash"
