@@ -90,6 +90,7 @@ def train_drafter(
     model = None
     if start_from is not None:
         model = _resumed(Path(start_from), target, build, seed)
+        model.config.require_trainable()
         config, recipe = model.config, _recipe_for(model, recipe)
     elif build is not None:  # a fault in it should not wait for the responses either
         config = replace(
