@@ -7,7 +7,7 @@ import pytest
 
 from dspark_mini.cli import app
 from dspark_mini.evaluation.records import recorded
-from tools import ROOT, claims, results
+from tools import ROOT, api, claims, results
 
 MODULES = [p for p in (ROOT / "dspark_mini").rglob("[a-z]*.py") if p.parent.name != "cli"]
 
@@ -35,10 +35,13 @@ def test_the_readme_repeats_the_recorded_figures():
         assert figure in page("README.md")
 
 
-def test_the_api_reference_has_every_public_name():
-    listed = set(re.findall(r"automodule:: (\S+)", page("book/reference/api.md")))
-    assert listed == {".".join(p.relative_to(ROOT).with_suffix("").parts) for p in MODULES}
-    undocumented = [  # autodoc leaves these out
+def test_the_api_reference_has_what_the_pages_use():
+    assert page(api.PAGE) == api.page_text(), "Out of step: run `make sync`."
+    assert set(re.findall(r"automodule:: (\S+)", page(api.PAGE))) == set(api.documented())
+
+
+def test_every_public_definition_has_a_docstring():
+    undocumented = [
         f"{path.name}: {node.name}"
         for path in MODULES
         for node in ast.parse(page(path)).body
