@@ -34,7 +34,7 @@ def by_copying(replay: Replay, chances: Mapping[str, Chances]) -> pd.DataFrame:
         passes = np.concatenate(parts)
         copied = np.concatenate([copies(text, passes.shape[1]) for text in replay.texts])
         for kind, flag in (("copies", 1), ("the rest", 0)):
-            for slot, (column, chosen) in enumerate(zip(passes.T, copied.T == flag, strict=True)):
+            for slot, (column, chosen) in enumerate(zip(passes.T, flag == copied.T, strict=True)):
                 row = {"drafter": name, "kind": kind, "slot": slot + 1}
                 rows.append(row | {"passes": column[chosen].mean(), "share": chosen.mean()})
     return pd.DataFrame(rows)
