@@ -17,16 +17,25 @@ parts:
       - file: book/10_lossless_scheduling
       - file: book/11_serving
       - file: book/12_open_questions
+  - caption: Explore
+    chapters:
+      - file: book/13_improving
+      - file: book/playground
+      - file: book/reference/extending
   - caption: Teach
     chapters:
       - file: book/reference/teaching
+      - file: book/reference/coursework
       - file: book/reference/notation
       - file: book/reference/references
   - caption: Reference
     chapters:
       - file: book/reference/library
+      - file: book/reference/targets
+      - file: book/reference/prompts
       - file: book/reference/commands
       - file: book/reference/gpu
+      - file: book/reference/sharing
       - file: book/reference/files
       - file: book/reference/results
       - file: book/reference/api

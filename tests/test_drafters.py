@@ -45,7 +45,7 @@ def drafted(drafter, target, tokens, sampler):
 def test_training_and_decoding_give_the_same_distributions(name, tiny, mini):
     target = tiny if "_" in name else mini
     drafter = load_drafter(PARITY / name if "_" in name else name, target).calibrated(None)
-    context, sampler, size = list(range(20, 31)), Sampler(1), drafter.block_size
+    context, sampler, size = list(range(20, 31)), Sampler(1, seed=0), drafter.block_size
     draft = drafted(drafter, target, context, sampler)
 
     tokens = torch.tensor([context + draft.tokens[0].tolist()])
@@ -71,7 +71,7 @@ def test_a_drafter_sees_nothing_beyond_its_window(mini, name):
         )
         output.features[position] *= -1
         drafter.observe(cache := drafter.new_cache(64, 1), output)
-        return drafter.draft(cache, {0: tokens}, Sampler(1)).probs
+        return drafter.draft(cache, {0: tokens}, Sampler(1, seed=0)).probs
 
     assert torch.equal(probs_if_changed(3), probs_if_changed(20))
     assert not torch.equal(probs_if_changed(3), probs_if_changed(35))

@@ -14,6 +14,7 @@ from test_gpu_path import Reads
 from dspark_mini import DSparkError, Engine, compare, load_drafter
 from dspark_mini.cli import fit_lookup as fit_command
 from dspark_mini.cli.calibrate import calibrate
+from dspark_mini.cli.options import Model, Output, Sampling
 from dspark_mini.decode import begin
 from dspark_mini.drafters.checkpoint import blank_model
 from dspark_mini.drafters.loading import available_drafters, default_drafter, drafter_folder
@@ -146,14 +147,14 @@ def test_it_reads_from_the_device_no_more_than_its_base(tiny, tiny_dspark, monke
 def test_one_command_fits_a_shipped_drafter_without_writing_into_the_package(mini, monkeypatch):
     monkeypatch.setattr(fit_command, "CALIBRATION_PROMPTS", 6)
     before = {path: path.stat().st_mtime_ns for path in DATA.rglob("*")}
-    fit_command.fit_lookup("qwen3-mini", "dflash", responses=8)
-    calibrate("qwen3-mini", "dspark", per_domain=2, replace=True)
+    fit_command.fit_lookup(Model("qwen3-mini"), "dflash", responses=8)
+    calibrate(Model("qwen3-mini"), Sampling(), Output(), "dspark", per_domain=2, replace=True)
     assert before == {path: path.stat().st_mtime_ns for path in DATA.rglob("*")}
     assert load_drafter("dflash-lookup", mini).calibration is not None
     shipped = load_drafter(drafter_folder("dspark", mini), mini).calibration
     assert load_drafter("dspark", mini).calibration not in (None, shipped)
     with pytest.raises(DSparkError, match="--replace"):
-        fit_command.fit_lookup("qwen3-mini", "dflash")
+        fit_command.fit_lookup(Model("qwen3-mini"), "dflash")
 
 
 def test_a_fitted_head_gains_on_other_prompts(mini):

@@ -67,25 +67,36 @@ def assert_same_decode(completion, expected, prefix):
     assert completion.verified_lengths == expected[f"{prefix}.proposal_lengths"].tolist()
 
 
+def assert_same_greedy(completion, loop, expected):
+    assert_same_decode(completion, expected, "greedy")
+    assert [r.guesses for r in completion.rounds] == expected["greedy.draft_tokens"].tolist()
+    assert loop.token_ids == completion.token_ids  # the loop runs no round past the limit
+    assert loop.rounds in (completion.rounds, completion.rounds[:-1])
+
+
 @every_folder
 def test_whole_decodes(name, tiny):
     drafter, expected = load(name, tiny)
     prompt, limit = expected["prompt"].tolist(), int(expected["greedy.max_new_tokens"])
-    run = partial(Engine(tiny, drafter, "fixed").generate, [prompt], limit, temperature=0)
+    run = partial(
+        Engine(tiny, drafter, "fixed", overrun=True).generate, [prompt], limit, temperature=0
+    )
 
-    for completion in run()[0], speculative_decode(tiny, drafter, prompt, Sampler(0), limit):
-        assert_same_decode(completion, expected, "greedy")
-        assert [r.guesses for r in completion.rounds] == expected["greedy.draft_tokens"].tolist()
+    assert_same_greedy(
+        run()[0], speculative_decode(tiny, drafter, prompt, Sampler(0), limit), expected
+    )
     assert_same_decode(run(stop_token_ids=[int(expected["stop.token"])])[0], expected, "stop")
 
 
 def test_eagle_decodes(tiny):
     drafter, expected = load("eagle3", tiny)
     prompt, stop = expected["prompt"].tolist(), int(expected["stop.token"])
-    run = partial(Engine(tiny, drafter, "fixed").generate, [prompt], 40, temperature=0)
-    for completion in run()[0], speculative_decode(tiny, drafter, prompt, Sampler(0), 40):
-        assert_same_decode(completion, expected, "greedy")
-        assert [r.guesses for r in completion.rounds] == expected["greedy.draft_tokens"].tolist()
+    run = partial(
+        Engine(tiny, drafter, "fixed", overrun=True).generate, [prompt], 40, temperature=0
+    )
+    assert_same_greedy(
+        run()[0], speculative_decode(tiny, drafter, prompt, Sampler(0), 40), expected
+    )
     assert_same_decode(run(stop_token_ids=[stop])[0], expected, "stop")
 
 
@@ -129,7 +140,9 @@ def test_training_time_test(tiny):
 @pytest.mark.parametrize("name", DSPARKS)
 def test_static_threshold(name, tiny):
     drafter, expected = load(name, tiny)
-    engine = Engine(tiny, drafter, StaticThreshold(float(expected["threshold.value"])))
+    engine = Engine(
+        tiny, drafter, StaticThreshold(float(expected["threshold.value"])), overrun=True
+    )
     [completion] = engine.generate([expected["prompt"].tolist()], 40, temperature=0)
     assert_same_decode(completion, expected, "threshold")
 

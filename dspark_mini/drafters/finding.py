@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import tempfile
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from dspark_mini.drafters.kinds import KINDS
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.loading import TARGETS, find_folder
 from dspark_mini.model.target import Target
-from dspark_mini.storage import DATA, home
+from dspark_mini.storage import DATA, home, require_room
 
 #: The targets for which DeepSeek has released every kind.
 RELEASED = {"Qwen/Qwen3-4B": "4b", "Qwen/Qwen3-8B": "8b", "Qwen/Qwen3-14B": "14b"}
@@ -28,7 +28,7 @@ def drafter_folder(name: str | Path, target: Target) -> Path:
         others = [f"{other} is for another target. " for other in _users_folders(name, target)]
         raise DSparkError(
             f"There is no {name} drafter for {target.name} yet. {''.join(others)}Make one with: "
-            f"dspark prepare --target {target.name} --drafter {name}"
+            f"dspark prepare --target {shlex.quote(target.name)} --drafter {name}"
         )
     return folder
 
@@ -74,11 +74,7 @@ def fitted_folder(name: str | Path, folder: Path) -> Path:
 def folder_to_fit(name: str | Path, folder: Path) -> Path:
     """:func:`fitted_folder`, once it is known that it can be written to."""
     out = fitted_folder(name, folder)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise DSparkError(f"The result could not be saved in {out}: {error.strerror}.") from None
+    require_room(out)
     return out
 
 
