@@ -60,7 +60,8 @@ test-chapters: .venv/installed
 test-oldest: .venv/installed
 	$(BIN)/python -m pip install -q --upgrade --target _build/oldest "transformers==5.15.*" "huggingface_hub==1.27.*"
 	PYTHONPATH=_build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -q tests/test_target.py tests/test_lossless.py -k "not sampl and not biased"
+		$(BIN)/pytest -q tests/test_target.py tests/test_tokenizer.py tests/test_lossless.py \
+		-k "not sampl and not biased"
 
 # Install from a wheel and from a git URL, outside the checkout. Building needs the package index.
 test-package: .venv/installed
