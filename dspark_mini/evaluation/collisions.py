@@ -72,7 +72,7 @@ def second_slot_probs(
     hidden, logits = (part[:, :2].float().expand(len(fork.first), -1, -1) for part in proposal)
     if model.markov_head is not None:
         previous = torch.stack([torch.full_like(fork.first, fork.tokens[-1]), fork.first], 1)
-        codes = model.markov_head.embed(model.index[previous])
+        codes = model.markov_head.embed(model.head_inputs(previous))
         logits = logits + teacher_forced_bias(model.markov_head, codes, hidden)
     return torch.zeros_like(fork.second).index_copy_(
         1, model.vocabulary, sampler.probs(logits[:, 1])
