@@ -71,4 +71,4 @@ def _kind(head: nn.Module) -> str | None:
 def _weights(base: TrainedDrafter) -> str:
     """A hash of a sample of every weight, in the precision in which drafters are saved."""
     samples = [w.detach().flatten()[::61].bfloat16().cpu() for w in base.model.parameters()]
-    return hashlib.sha256(torch.cat(samples).view(torch.uint8).numpy()).hexdigest()[:16]
+    return hashlib.sha256(torch.cat(samples).view(torch.uint8).numpy().tobytes()).hexdigest()[:16]

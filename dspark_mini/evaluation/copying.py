@@ -34,9 +34,10 @@ def by_copying(replay: Replay, chances: Mapping[str, Chances]) -> pd.DataFrame:
         passes = np.concatenate(parts)
         copied = np.concatenate([copies(text, passes.shape[1]) for text in replay.texts])
         for kind, flag in (("copies", 1), ("the rest", 0)):
-            for slot, (column, chosen) in enumerate(zip(passes.T, flag == copied.T, strict=True)):
-                row = {"drafter": name, "kind": kind, "slot": slot + 1}
-                rows.append(row | {"passes": column[chosen].mean(), "share": chosen.mean()})
+            for slot in range(passes.shape[1]):
+                chosen = copied[:, slot] == flag
+                row = {"drafter": name, "kind": kind, "slot": slot + 1, "share": chosen.mean()}
+                rows.append(row | {"passes": passes[chosen, slot].mean()})
     return pd.DataFrame(rows)
 
 
