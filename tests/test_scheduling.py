@@ -190,7 +190,9 @@ def test_a_cost_table_returns_what_was_measured_and_joins_the_dots():
 
 @pytest.mark.parametrize("bad", [0, -1, float("nan"), float("inf"), None])
 def test_a_broken_curve_is_refused(bad):
-    with pytest.raises(DSparkError, match="zero, negative, NaN"):
+    with pytest.raises(
+        DSparkError, match="must be numbers" if bad is None else "zero, negative, NaN"
+    ):
         Curve([1, bad])
 
 

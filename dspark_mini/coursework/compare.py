@@ -117,7 +117,11 @@ def agree(
     expected, given = reference(*deepcopy(arguments)), deepcopy(arguments)
     got = call(answer, *given, shown=shown)
     if found := fault(got, expected):
-        raise Mismatch(found[0], shown | {"expected": expected, "got": got}, found[1] and sane(got))
+        usable = found[1] and sane(got)
+        if found[1] and isinstance(expected, Mapping):  # show just the entries that differ
+            got = {key: got[key] for key in expected if fault(got[key], expected[key])}
+            expected = {key: expected[key] for key in got}
+        raise Mismatch(found[0], shown | {"expected": expected, "got": got}, usable)
     for name, before, after in zip(names, arguments, given, strict=False):
         if isinstance(before, Tensor | np.ndarray) and fault(after, before):
             why = f"It changed its argument `{name}`, which the caller still needs."
