@@ -5,7 +5,7 @@ NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
-.PHONY: test-chapters test-lab test-marking
+.PHONY: test-speculators test-chapters test-lab test-marking
 .PHONY: lab sync wheel students marks address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
@@ -63,6 +63,13 @@ test-oldest: .venv/installed
 		$(BIN)/pytest -q tests/test_target.py tests/test_tokenizer.py tests/test_lossless.py \
 		-k "not sampl and not biased"
 
+# Exchange drafters with vLLM's speculators, which needs an older transformers. It shares our torch.
+test-speculators: .venv/installed
+	$(BIN)/python -m pip install -q --upgrade --no-deps --no-compile --target _build/speculators \
+		speculators==0.9.0 transformers==5.19.0 loguru==0.7.3
+	PYTHONPATH=_build/speculators PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -q tests/against_speculators.py
+
 # Install from a wheel and from a git URL, outside the checkout. Building needs the package index.
 test-package: .venv/installed
 	$(BIN)/pytest -q -m package
@@ -76,6 +83,7 @@ sync: .venv/installed
 	$(BIN)/python -m tools.notebooks
 	$(BIN)/python -m tools.results
 	$(BIN)/python -m tools.questions
+	$(BIN)/python -m tools.api
 
 # The file to upload beside a notebook on Colab.
 wheel: .venv/installed

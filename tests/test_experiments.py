@@ -14,7 +14,7 @@ from dspark_mini.evaluation.records import recorded
 from dspark_mini.experiments import ablations, drafters, serving
 from dspark_mini.prompts import shipped_prompts
 
-TOY = ["--per-domain", 1, "--max-new-tokens", 8, "--steps", 1]
+TOY = ["--per-domain", 1, "--max-new-tokens", 8]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,8 @@ def small(monkeypatch):
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_experiment_writes_the_columns_of_its_recorded_tables(name, small, tmp_path):
-    run("experiment", name, *TOY, "--out", tmp_path)
+    steps = ["--steps", 1] * (EXPERIMENTS[name].module == "ablations")
+    run("experiment", name, *TOY, *steps, "--out", tmp_path)
     for table in EXPERIMENTS[name].tables:
         made = pd.read_csv(tmp_path / f"{table}.csv")
         assert len(made) and set(made) ^ set(recorded(table)) <= {"drafter", "temperature"}

@@ -34,7 +34,8 @@ SECTIONS = {
 }
 #: What the manual names in its prose, or describes as the result of something else.
 ALSO = """
-completion.Round drafters.checkpoint.export_model drafters.classic.ClassicDrafter
+completion.Round coursework.Task coursework.Verdict lab.check
+drafters.checkpoint.export_model drafters.classic.ClassicDrafter
 drafters.loading.default_drafter evaluation.confidence.fit_calibration evaluation.exactness.Audit
 calibration.Calibration model.tokenizer.Tokenizer model.tokenizer.TextStream prepare.prepare
 prompts.read_prompts prompts.read_prompt_files scheduling.protocol.Scheduler

@@ -88,6 +88,7 @@ def train(
         For each step, the total ``"loss"`` and each of its terms, and its ``"seconds"``.
     """
     require_integer("steps", steps, 1)
+    model.config.require_trainable()
     if not len(examples):
         raise DSparkError("There are no examples to train on.")
     usual: Any = eagle_losses if model.config.autoregressive else batch_losses
