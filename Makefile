@@ -54,7 +54,7 @@ test-download: .venv/installed
 
 # Execute the chapters on the published book's target, without saving their outputs.
 test-chapters: .venv/installed
-	DSPARK_TARGET=smollm2-135m $(NBMAKE) -q book
+	OMP_NUM_THREADS=1 DSPARK_TARGET=smollm2-135m $(NBMAKE) -n 2 -q book
 
 # The target's tests again, on the oldest transformers that we accept.
 test-oldest: .venv/installed

@@ -153,14 +153,24 @@ def test_missing_drafters(tiny):
         load_drafter("dspork", tiny)
 
 
-@pytest.mark.parametrize("target", ["qwen3-mini", "smollm2-135m"])
-def test_shipped_rivals_had_equal_data_steps_and_losses(target):
-    def budget(kind):
-        *_, last = stages = training_stages(DATA / "drafters" / target / kind)
-        recipe = last["recipe"] | {"layers": None}
-        return sum(stage["steps"] for stage in stages), last["responses"], recipe
+UNEQUAL = pytest.mark.xfail(strict=True, reason="Eagle3's first stage had a third of the data.")
 
-    assert budget("dspark") == budget("dflash") == budget("eagle3")
+
+@pytest.mark.parametrize(
+    "target, rival",
+    [
+        ("qwen3-mini", "dflash"),
+        ("qwen3-mini", "eagle3"),
+        ("smollm2-135m", "dflash"),
+        pytest.param("smollm2-135m", "eagle3", marks=UNEQUAL),
+    ],
+)
+def test_shipped_rivals_had_equal_data_steps_and_losses_in_every_stage(target, rival):
+    def budget(kind):
+        stages = training_stages(DATA / "drafters" / target / kind)
+        return [(s["steps"], s["responses"], s["recipe"] | {"layers": None}) for s in stages]
+
+    assert budget("dspark") and budget("dspark") == budget(rival)
 
 
 def test_a_full_disk_leaves_no_drafter_behind(tiny, tmp_path, monkeypatch):

@@ -67,13 +67,23 @@ def small(monkeypatch):
     monkeypatch.setattr(serving, "SEEDS", 1)
 
 
+RANGES = dict.fromkeys(["survival", "conditional", "ece", "acceptance_rate"], (0, 1))
+RANGES |= dict.fromkeys(["tokens_per_s", "throughput", "speedup"], (1e-6, 1e9))
+RANGES |= dict.fromkeys(["accepted_length", "gained", "sent"], (1, 8))
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_each_experiment_writes_the_columns_of_its_recorded_tables(name, small, tmp_path):
+def test_each_experiment_writes_its_recorded_tables_with_possible_values(name, small, tmp_path):
     steps = ["--steps", 1] * (EXPERIMENTS[name].module == "ablations")
     run("experiment", name, *TOY, *steps, "--out", tmp_path)
     for table in EXPERIMENTS[name].tables:
         made = pd.read_csv(tmp_path / f"{table}.csv")
         assert len(made) and set(made) ^ set(recorded(table)) <= {"drafter", "temperature"}
+        for column in set(made) & set(RANGES):
+            values = made[column].dropna()
+            assert len(values) and values.between(*RANGES[column]).all(), f"{table}: {column}"
+        if "low" in made:
+            assert not (made.low > made.high).any()
     with pytest.raises(DSparkError, match="already exists"):
         run("experiment", name, *TOY, "--out", tmp_path)
 

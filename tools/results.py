@@ -71,6 +71,21 @@ def long():
     return _race(recorded("long"), "prompt_tokens", "new_tokens")
 
 
+def lookup():
+    table = recorded("lookup").replace({"drafter": NAMES})
+    shown = table[["drafter"]].assign(
+        **{"accepted length": spans(table, "{0.accepted_length:.2f} ({0.low:.2f}–{0.high:.2f})")}
+    )
+    gains = spans(table, "{0.gain:+.1%} ({0.gain_low:+.1%} to {0.gain_high:+.1%})")
+    return markdown(shown.assign(**{"gain over DSpark": ["", *gains[1:]]}), table)
+
+
+def classic():
+    table = recorded("classic")
+    length = table.accepted_length.iloc[-1]
+    return f"{_race(table)}\n\nThe small model's accepted length is {length:.2f}, from blocks of 4."
+
+
 def rounds():
     table = recorded("rounds").replace({"decoder": NAMES})
     times = table.filter(like="_ms").round(1).rename(columns=lambda name: name[:-3])

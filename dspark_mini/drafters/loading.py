@@ -1,6 +1,7 @@
 """Loading a drafter by name, folder or hub id."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from dspark_mini.drafters.checkpoint import CALIBRATION, Build, load_calibration, load_model
@@ -78,7 +79,7 @@ def split_lookup(name: str | Path) -> tuple[str | Path, bool]:
     base = str(name).removesuffix("-lookup")
     if base == str(name) or Path(name).expanduser().is_dir():
         return name, False
-    if base in KINDS or Path(base).expanduser().is_dir():
+    if base in KINDS or Path(base).expanduser().is_dir() or _is_downloaded(base):
         return type(name)(base), True
     return name, False
 
@@ -102,6 +103,14 @@ def default_drafter(target: Target) -> str:
 def as_drafter(model: DrafterWeights) -> TrainedDrafter:
     """Wrap a model for decoding."""
     return model.drafter()
+
+
+def _is_downloaded(hub_id: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # it is no hub id
+        return isinstance(try_to_load_from_cache(hub_id, "config.json"), str)
+    return False
 
 
 def _is_language_model(folder: Path) -> bool:
