@@ -11,7 +11,7 @@ class DSparkError(ValueError):
         return printable(super().__str__())  # it may quote a file
 
 
-class WriteError(DSparkError):
+class WriteError(DSparkError, OSError):
     """A place is full or cannot be written to."""
 
 

@@ -66,7 +66,7 @@ def atomic(path: Path) -> Iterator[Path]:
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, WriteError) as error:
+    except OSError as error:
         cause = (error.__cause__ or error) if isinstance(error, WriteError) else error
         reason = getattr(cause, "strerror", None) or cause
         raise WriteError(f"Cannot write to {path}: {reason}.") from cause

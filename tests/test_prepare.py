@@ -169,7 +169,7 @@ from dspark_mini.model.graphs import Graphs
 Graphs._record = lambda self, work, layout: work
 checks.AUDIT_SAMPLES, checks.TRAINING_STEPS = 100, 4
 verdicts = list(checks.correctness(torch.device("cuda"), torch.float16))
-assert len(verdicts) == 18 and all(passed for _, passed, _ in verdicts), verdicts
+assert len(verdicts) == 22 and all(passed for _, passed, _ in verdicts), verdicts
 assert not pretend_gpu.FAULTS, pretend_gpu.FAULTS
 
 there = torch.ones(2, device="cuda")
