@@ -81,7 +81,8 @@ def test_what_the_format_cannot_hold_is_refused(mini, tmp_path):
     [
         ("dspark", "deepspec", ["learned mask"]),
         ("dflash", "deepspec", ["learned mask", "markov_rank=0"]),
-        ("eagle3", "deepspec", ["5 feature layers"]),
+        ("eagle3", "deepspec", []),
+        ("dflash", "sglang", ["nearest row"]),
         ("dflash", "speculators", ["learned mask", "name_or_path"]),
     ],
 )
@@ -96,3 +97,29 @@ def test_a_shipped_drafter_drafts_the_same_from_speculators_format(mini, tmp_pat
     assert_same_drafts(mini, shipped, load_drafter(tmp_path / "out", mini))
     with pytest.raises(DSparkError, match="not Eagle3"):
         export_model(load_drafter("eagle3", mini).model, tmp_path / "x", "speculators")
+
+
+@pytest.mark.parametrize("depth, taps", [(28, 5), (6, 5), (5, 4)])
+def test_eagle3_gets_the_five_taps_that_deepspecs_trainer_wants(depth, taps, tmp_path):
+    target = random_target(ModelConfig("qwen3", 16, 8, 8, depth, 2, 2, 4, 64), "cpu", "float32")
+    model = blank_model(draft_config("eagle3", target, replace(SMALL_BUDGET, layers=1)), target)
+    caveats = export_model(model.bfloat16().float(), tmp_path / "out")
+    exported = load_drafter(tmp_path / "out", target)
+    assert len(exported.feature_layers) == taps and bool(caveats) == (taps != 5)
+    assert_same_drafts(target, model.drafter(), exported)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash"])
+@pytest.mark.parametrize("vocabulary", [None, torch.arange(3, 96, 4)])
+def test_an_export_for_sglang_has_a_head_and_the_targets_embedding(
+    tiny, kind, vocabulary, tmp_path
+):
+    model = blank_model(draft_config(kind, tiny, SMALL_BUDGET), tiny, vocabulary).bfloat16().float()
+    rows, mask = tiny.embedding.bfloat16(), model.backbone.mask_embedding
+    mask.data = 0.9 * rows[17].float()
+    export_model(model, tmp_path / "out", "sglang")
+    raw = json.loads((tmp_path / "out/config.json").read_text())
+    assert raw["markov_rank"] and raw["mask_token_id"] == 17 and "draft_token_ids" not in raw
+    assert load_file(tmp_path / "out/model.safetensors")["embed_tokens.weight"].equal(rows)
+    mask.data = rows[17].float()
+    assert_same_drafts(tiny, model.drafter(), load_drafter(tmp_path / "out", tiny))

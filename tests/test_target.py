@@ -313,3 +313,21 @@ def test_mini_is_a_real_qwen3_with_thinking_off(mini):
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, enable_thinking=False
     )
     assert ids == theirs["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "name, repository, revision",
+    [
+        ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "[0-9a-f]{40}"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct@main", "HuggingFaceTB/SmolLM2-135M-Instruct", "main"),
+        ("some/model@refs/pr/1", "some/model", "refs/pr/1"),
+        ("some/model", "some/model", "None"),
+    ],
+)
+def test_a_download_asks_for_the_pinned_or_named_revision(monkeypatch, name, repository, revision):
+    def refuse(repository, revision=None, **options):
+        raise ConnectionError(f"asked for {repository} at {revision}")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(DSparkError, match=rf"\(asked for {repository} at {revision}\)"):
+        load_target(name)

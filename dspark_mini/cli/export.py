@@ -15,9 +15,9 @@ def export(
     name: Annotated[
         str, Option("--drafter", help="dspark, dflash, eagle3 or a folder.")
     ] = "dspark",
-    format: Annotated[str, Option(help="deepspec or speculators.")] = "deepspec",
+    format: Annotated[str, Option(help="deepspec, sglang or speculators.")] = "deepspec",
 ) -> None:
-    """Write a drafter in DeepSpec's format, or in that of vLLM's speculators."""
+    """Write a drafter for DeepSpec, for SGLang, or for vLLM's speculators."""
     from dspark_mini.drafters.checkpoint import export_model, load_model
     from dspark_mini.drafters.loading import drafter_folder
     from dspark_mini.storage import require_unused

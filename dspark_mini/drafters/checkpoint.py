@@ -13,6 +13,7 @@ such parts. A release that would ignore those settings then refuses it.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from torch import Tensor
 from dspark_mini.calibration import Calibration
 from dspark_mini.drafters import speculators
 from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
-from dspark_mini.drafters.deepspec import fits_target, from_deepspec, to_deepspec
+from dspark_mini.drafters.deepspec import Export, fits_target, from_deepspec, to_deepspec
 from dspark_mini.drafters.eagle import EagleModel
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.parts import current_config, own_parts
@@ -41,7 +42,11 @@ from dspark_mini.storage import (
 )
 
 FORMAT, OWN_PARTS_FORMAT, EXTRAS_FORMAT = 1, 2, 3
-EXPORTS = {"deepspec": to_deepspec, "speculators": speculators.to_speculators}
+EXPORTS: dict[str, Callable[[DrafterWeights, DraftConfig], Export]] = {
+    "deepspec": to_deepspec,
+    "sglang": partial(to_deepspec, sglang=True),
+    "speculators": speculators.to_speculators,
+}
 CALIBRATION, CALIBRATION_FORMAT = "calibration.json", 1
 
 #: Takes one of the library's models. Returns it with parts of your own, or a model of your own.
@@ -83,7 +88,7 @@ def save_model(
 
 
 def export_model(model: DrafterWeights, folder: Path | str, format: str = "deepspec") -> list[str]:
-    """Write a drafter as ``"deepspec"`` or ``"speculators"`` would, to a new or empty folder.
+    """Export a drafter for ``"deepspec"``, ``"sglang"`` or ``"speculators"``, to a new folder.
 
     Returns:
         What to know before using it in another program, as sentences.

@@ -6,6 +6,7 @@ that embedding, and score the whole vocabulary.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
-from dspark_mini.model.loading import TARGETS
+from dspark_mini.model.loading import TARGETS, split_revision
 from dspark_mini.model.target import Target
 from dspark_mini.model.weights import stored_weights
 
@@ -24,9 +25,10 @@ MASK_TOKEN = 151_669  #: The first id that Qwen3's tokenizer leaves unused.
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 CONFIDENCE = "confidence_head.proj.weight"
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+EAGLE_TAPS = 5  #: The feature layers that DeepSpec's Eagle3 trainer insists on.
 LEARNED_MASK = (
     "The learned mask is a row of the exported embedding. SGLang uses the target's embedding "
-    "instead, so fewer guesses may pass there."
+    "instead, so fewer guesses may pass there. For a Qwen3 target, --format sglang allows for that."
 )
 
 #: A checkpoint's config and tensors, and what its user should know about other programs.
@@ -86,8 +88,11 @@ def embed_mask(tensors: dict[str, Tensor]) -> tuple[int, bool]:
     return token, True
 
 
-def to_deepspec(model: DrafterWeights, config: DraftConfig) -> Export:
-    """A drafter as DeepSpec would have saved it."""
+def to_deepspec(model: DrafterWeights, config: DraftConfig, sglang: bool = False) -> Export:
+    """A drafter as DeepSpec would have saved it.
+
+    With ``sglang``, it has a Markov head and the target's own embedding, as SGLang needs.
+    """
     target = model.target
     if target.config.model_type != "qwen3":
         raise DSparkError(f"DeepSpec's format is for Qwen3 targets, and {target.name} is not one.")
@@ -99,16 +104,26 @@ def to_deepspec(model: DrafterWeights, config: DraftConfig) -> Export:
 
     if config.autoregressive:
         extra |= {"draft_num_hidden_layers": 1, "step_loss_decay": 0.8}
-        extra |= {"target_model_name_or_path": TARGETS.get(target.name, target.name)}
-        if (count := len(config.feature_layers)) != 5:
+        extra |= {"target_model_name_or_path": source_of(target)}
+        config = _five_taps(config, tensors, target.config.num_hidden_layers)
+        if (count := len(config.feature_layers)) != EAGLE_TAPS:
             caveats.append(f"DeepSpec's Eagle3 trainer wants 5 feature layers, not these {count}.")
+    elif sglang:
+        mask_token, learned = _nearest_token(tensors)
+        extra |= {"mask_token_id": mask_token, "num_anchors": 512}
+        if learned:
+            caveats.append(
+                f"The learned mask became the nearest row of the target's embedding, {mask_token}. "
+                "To see what that costs, run dspark compare on the drafter and this export."
+            )
+        config = config if config.head else _idle_head(config, tensors, len(model.vocabulary))
     else:
         mask_token, learned = embed_mask(tensors)
         extra |= {"mask_token_id": mask_token, "num_anchors": 512}
         if learned:
             caveats.append(LEARNED_MASK)
         if not config.head:
-            caveats.append("SGLang refuses a drafter with no sequential head (markov_rank=0).")
+            caveats.append("SGLang refuses markov_rank=0, as DFlash has: use --format sglang.")
     if model.is_restricted:
         vocabulary = tensors.pop("vocabulary")
         if config.head:
@@ -121,6 +136,37 @@ def to_deepspec(model: DrafterWeights, config: DraftConfig) -> Export:
             )
     config = replace(config, head_reads_all=False)
     return config.to_dict() | extra | {"dtype": "bfloat16"}, tensors, caveats
+
+
+def source_of(target: Target) -> str:
+    """The target's hub id, or its folder."""
+    source = TARGETS.get(target.name, target.name)
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else split_revision(source)[0]
+
+
+def _nearest_token(tensors: dict[str, Tensor]) -> tuple[int, bool]:
+    """Drop the mask. Returns the token whose row is nearest to it, and whether they differ."""
+    mask = tensors.pop("mask_embedding").bfloat16().float()
+    gaps = torch.cat([(rows.float() - mask).norm(dim=1) for rows in tensors[EMBEDDING].split(4096)])
+    return int(gaps.argmin()), bool(gaps.min() > 0)
+
+
+def _idle_head(config: DraftConfig, tensors: dict[str, Tensor], outputs: int) -> DraftConfig:
+    """Add a Markov head whose bias is zero."""
+    tensors[W1], tensors[W2] = torch.zeros(config.stack.vocab_size, 8), torch.zeros(outputs, 8)
+    return replace(config, head="vanilla", rank=8, confidence_sees_token=False)
+
+
+def _five_taps(config: DraftConfig, tensors: dict[str, Tensor], depth: int) -> DraftConfig:
+    """Add feature layers with weights of zero, each as far as it can be from the others."""
+    width, taps = config.stack.hidden_size, set(config.feature_layers)
+    weights = dict(zip(config.feature_layers, tensors["fc.weight"].split(width, 1), strict=True))
+    while len(taps) < min(EAGLE_TAPS, depth - 1):  # the last layer is never tapped
+        taps.add(max(range(depth - 1), key=lambda i: min(abs(i - tap) for tap in taps)))
+    zeros = torch.zeros(width, width)
+    tensors["fc.weight"] = torch.cat([weights.get(tap, zeros) for tap in sorted(taps)], 1)
+    return replace(config, feature_layers=tuple(sorted(taps)))
 
 
 def _whole_vocabulary(

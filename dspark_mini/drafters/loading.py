@@ -18,7 +18,7 @@ from dspark_mini.drafters.ngram import NgramDrafter
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.drafters.trained import DrafterWeights, TrainedDrafter
 from dspark_mini.errors import DSparkError
-from dspark_mini.model.loading import TARGETS, load_target
+from dspark_mini.model.loading import TARGETS, load_target, split_revision
 from dspark_mini.model.target import Target
 from dspark_mini.storage import read_json
 
@@ -109,7 +109,8 @@ def _is_downloaded(hub_id: str) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # it is no hub id
-        return isinstance(try_to_load_from_cache(hub_id, "config.json"), str)
+        repository, revision = split_revision(hub_id)
+        return isinstance(try_to_load_from_cache(repository, "config.json", revision=revision), str)
     return False
 
 

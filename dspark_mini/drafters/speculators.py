@@ -25,12 +25,12 @@ from dspark_mini.drafters.deepspec import (
     Export,
     embed_mask,
     is_copy,
+    source_of,
     whole_weights,
 )
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.config import ARCHITECTURES, ModelConfig
-from dspark_mini.model.loading import TARGETS
 from dspark_mini.model.target import Target
 
 KIND, LAYERS, TAPS = (
@@ -83,7 +83,7 @@ def mismatch(stored: Mapping[str, Tensor], raw: Mapping[str, Any], target: Targe
             return f"its {name} is not the target's"
     verifier = raw["speculators_config"]["verifier"]["name_or_path"]
     names = re.split(r"[/\\]|--", str(verifier).lower())  # it may be a path in the hub's cache
-    if {EMBEDDING, OUTPUT} & set(stored) or Path(_source(target)).name.lower() in names:
+    if {EMBEDDING, OUTPUT} & set(stored) or Path(source_of(target)).name.lower() in names:
         return None
     return (
         f"its verifier's name_or_path is {verifier!r}. If that is this model, correct config.json"
@@ -124,7 +124,7 @@ def to_speculators(model: DrafterWeights, config: DraftConfig) -> Export:
         caveats += [
             LEARNED_MASK,
             "So does speculators if the config names a verifier, so it names none. To train it "
-            f"further there, set speculators_config.verifier.name_or_path to {_source(target)}.",
+            f"further there, set speculators_config.verifier.name_or_path to {source_of(target)}.",
         ]
 
     kind = "dspark" if config.head or config.confidence else "dflash"
@@ -139,7 +139,7 @@ def to_speculators(model: DrafterWeights, config: DraftConfig) -> Export:
             ],
             "default_proposal_method": "greedy",
             "verifier": {
-                "name_or_path": None if learned else _source(target),
+                "name_or_path": None if learned else source_of(target),
                 "architectures": [ARCHITECTURES[target.config.model_type]],
             },
         },
@@ -161,13 +161,6 @@ def to_speculators(model: DrafterWeights, config: DraftConfig) -> Export:
             "confidence_head_with_markov": bool(config.head) and config.confidence_sees_token,
         }
     return raw, tensors, caveats
-
-
-def _source(target: Target) -> str:
-    """The target's hub id, or its folder."""
-    source = TARGETS.get(target.name, target.name)
-    folder = Path(source).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else source
 
 
 def _settings(raw: Mapping[str, Any]) -> dict[str, Any]:

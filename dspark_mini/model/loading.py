@@ -27,6 +27,14 @@ TARGETS = {
     "qwen3-4b": "Qwen/Qwen3-4B",
 }
 DEFAULT_TARGETS = {"cpu": "smollm2-135m", "cuda": "qwen3-0.6b"}
+#: The commits that have been run here. Any other hub id means its ``main``, or ``id@revision``.
+REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+}
+#: All that is ever downloaded.
+_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "*.jinja"]
+_FILES += ["model*.safetensors*", "lookup*", "calibration.json", "history.csv"]
 
 
 def load_target(
@@ -96,16 +104,16 @@ def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> P
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / inside
-    if source.count("/") != 1 or source.startswith(("/", ".", "~")):
+    repository, revision = split_revision(source)
+    if repository.count("/") != 1 or source.startswith(("/", ".", "~")):
         raise DSparkError(
             f"There is no {kind} {source!r}. Give {', '.join([*names, 'a folder'])} or a hub id."
         )
     from huggingface_hub import snapshot_download
 
-    patterns = ["*config.json", "tokenizer*.json", "model*.safetensors*", "*.jinja", "lookup*"]
-    patterns = [posixpath.join(inside, p) for p in [*patterns, "calibration.json", "history.csv"]]
+    options = {"allow_patterns": [posixpath.join(inside, p) for p in _FILES], "revision": revision}
     try:
-        folder = Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=PatientBar))
+        folder = Path(snapshot_download(repository, tqdm_class=PatientBar, **options))
     except Exception as error:  # the hub client's errors share no base class across versions
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DSparkError(
@@ -113,6 +121,12 @@ def find_folder(source: str, kind: str, names: list[str], inside: str = "") -> P
             "The target qwen3-mini and its drafters work without a network."
         ) from None
     return folder / inside
+
+
+def split_revision(hub_id: str) -> tuple[str, str | None]:
+    """The repository, and the commit, branch or tag: the one after an ``@``, or the pinned one."""
+    repository, _, revision = hub_id.partition("@")
+    return repository, revision or REVISIONS.get(repository)
 
 
 def _read_shards(folder: Path) -> dict[str, Tensor]:
