@@ -1,17 +1,21 @@
 """A preallocated key/value cache, used by flat batches of (request, position) tokens."""
 
 from collections.abc import Container, Hashable
-from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError
+from dspark_mini.model import kernels
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.graphs import Graphs, Pass
-from dspark_mini.model.layer import Attend, additive_mask
+from dspark_mini.model.layer import Attend
 from dspark_mini.model.layout import Layout, Span
+from dspark_mini.model.padded import PaddedStore
+
+if TYPE_CHECKING:
+    from dspark_mini.model.kernels.tiled import TiledStore
 
 
 class KVCache:
@@ -19,7 +23,8 @@ class KVCache:
 
     Entries are addressed by position and masked by position. Rolling back therefore moves no
     data: stale entries stay hidden until they are overwritten. With a ``window``, a token sees
-    only that many of the latest entries.
+    only that many of the latest entries. The ``store`` holds them and computes attention: with our
+    kernel on a CPU, and on a padded rectangle elsewhere.
     """
 
     def __init__(
@@ -31,17 +36,15 @@ class KVCache:
         device: torch.device,
         window: int | None = None,
     ) -> None:
-        shape = (rows, config.num_key_value_heads, capacity, config.head_dim)
-        layers = range(config.num_hidden_layers)
-        self.keys = [torch.zeros(shape, dtype=dtype, device=device) for _ in layers]
-        self.values = [torch.zeros(shape, dtype=dtype, device=device) for _ in layers]
-        self.group = config.num_attention_heads // config.num_key_value_heads
-        self.capacity, self.dtype, self.device = capacity, dtype, device
+        self.config, self.capacity, self.dtype, self.device = config, capacity, dtype, device
         self.lengths, self.window = [0] * rows, window
         self.graphs: Graphs | None = None
+        self._allocate(tiled=kernels.usable(device, dtype))
 
     def use_graphs(self) -> None:
-        """From now on, let :meth:`run` pad passes to a few sizes and replay them as CUDA graphs."""
+        """Before any pass: let :meth:`run` pad to a few sizes, and replay CUDA graphs."""
+        if not isinstance(self.store, PaddedStore):  # a CPU rehearses what a GPU would run
+            self._allocate(tiled=False)
         self.graphs = Graphs(len(self.lengths), self.capacity)
 
     def run(
@@ -70,18 +73,10 @@ class KVCache:
             raise DSparkError(f"Cannot roll a row of {self.lengths[row]} tokens back to {length}.")
         self.lengths[row] = length
 
-    def mask(self, layout: Layout, causal: bool = True, windowed: bool = True) -> Tensor:
-        """The additive mask for :meth:`attend`. Unless ``causal``, a token sees its whole span."""
-        last_visible = layout.to_grid(layout.positions if causal else layout.span_ends)
-        last_visible = last_visible.repeat_interleave(self.group, 1)[:, None, :, None]
-        age = last_visible - torch.arange(layout.end, device=self.device)
-        hidden = (age < 0) | (age >= self.window) if windowed and self.window else age < 0
-        return additive_mask(hidden, self.dtype)
-
     def attends(self, layout: Layout, causal: bool = True) -> list[Attend]:
-        """Each layer's attention function for one pass."""
-        mask = self.mask(layout, causal)
-        return [partial(self.attend, layer, layout, mask) for layer in range(len(self.keys))]
+        """Each layer's attention for one pass. Unless ``causal``, a token sees its whole span."""
+        high = (layout.positions if causal else layout.span_ends) + 1
+        return self.store.attends(layout, self._window_start(high), high)
 
     def block_attends(
         self, layout: Layout, causal: Container[int], unwindowed: Container[int]
@@ -91,36 +86,29 @@ class KVCache:
         All slots of a block see the same context: the window is counted from its last slot.
         """
         kinds = [(i in causal, i not in unwindowed) for i in range(len(self.keys))]
-        masks = {}
+        attends, ends = {}, layout.span_ends + 1
         for is_causal, windowed in set(kinds):
-            masks[is_causal, windowed] = self.mask(layout, False, windowed)
-            if is_causal:
-                masks[is_causal, windowed] += self.mask(layout, True, False)
-        return [partial(self.attend, i, layout, masks[kind]) for i, kind in enumerate(kinds)]
+            low = self._window_start(ends) if windowed else torch.zeros_like(ends)
+            high = layout.positions + 1 if is_causal else ends
+            attends[is_causal, windowed] = self.store.attends(layout, low.minimum(high - 1), high)
+        return [attends[kind][layer] for layer, kind in enumerate(kinds)]
 
     def write(self, layer: int, layout: Layout, keys: Tensor, values: Tensor) -> None:
         """Store ``keys`` and ``values``, each ``[N, kv_heads, head_dim]``."""
-        self.keys[layer][layout.rows, :, layout.positions] = keys
-        self.values[layer][layout.rows, :, layout.positions] = values
+        self.store.write(layer, layout, keys, values)
 
-    def attend(
-        self,
-        layer: int,
-        layout: Layout,
-        mask: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-    ) -> Tensor:
-        """Store the new keys and values, then let each query attend within its own row."""
-        self.write(layer, layout, keys, values)
-        (lines, width), (_, kv_heads, head_dim) = layout.grid, keys.shape
-        # Query heads that share a key head pose as extra queries, so each key is read only once.
-        queries = layout.to_grid(queries).view(lines, width, kv_heads, -1).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(
-            queries.reshape(lines, kv_heads, -1, head_dim),
-            self.keys[layer][layout.lines, :, : layout.end],
-            self.values[layer][layout.lines, :, : layout.end],
-            attn_mask=mask,
-        )
-        return layout.to_flat(mixed.reshape(lines, kv_heads, width, -1).transpose(1, 2))
+    def _window_start(self, high: Tensor) -> Tensor:
+        return (high - self.window).clamp(min=0) if self.window else torch.zeros_like(high)
+
+    def _allocate(self, tiled: bool) -> None:
+        config, layers = self.config, self.config.num_hidden_layers
+        shape = (len(self.lengths), config.num_key_value_heads, self.capacity, config.head_dim)
+        self.store: PaddedStore | TiledStore
+        if tiled:
+            from dspark_mini.model.kernels import tiled as on_kernels  # it needs Numba
+
+            self.store = on_kernels.TiledStore(layers, shape, self.dtype)
+        else:
+            group = config.num_attention_heads // config.num_key_value_heads
+            self.store = PaddedStore(layers, shape, group, self.dtype, self.device)
+        self.keys, self.values = self.store.keys, self.store.values

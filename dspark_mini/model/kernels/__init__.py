@@ -1,0 +1,47 @@
+"""Loops that Numba compiles for the CPU. Each has a PyTorch form, which it is tested against.
+
+The PyTorch forms run on a GPU, in float16, and wherever the kernels cannot.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+import torch
+
+from dspark_mini.progress import say
+
+_enabled = ContextVar("enabled", default=True)
+
+
+def usable(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels run on this device, in this precision. The first call loads them."""
+    suits = device.type == "cpu" and dtype in (torch.float32, torch.bfloat16)
+    return suits and _enabled.get() and _loaded(dtype)
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Caches that are made in here keep the padded PyTorch form of attention."""
+    token = _enabled.set(False)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+@cache
+def _loaded(dtype: torch.dtype) -> bool:
+    if sys.platform != "linux":  # elsewhere Numba's threads would compete with PyTorch's
+        return False
+    try:
+        from dspark_mini.model.kernels import threads, tiled
+
+        threads.share_with_torch()
+        tiled.warm_up(dtype)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        say(f"The CPU kernels cannot run here, so decoding is slower: {error}".splitlines()[0])
+        return False
+    return True
