@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from dspark_mini import load_drafter, load_target
 from dspark_mini.engine import profile
+from dspark_mini.model import kernels
 
 PARITY = Path(__file__).parent / "parity"
 
@@ -24,6 +25,13 @@ def private_home(tmp_path, monkeypatch):
 def tiny():
     """A random Qwen3 with 96 tokens and no tokenizer."""
     return load_target(PARITY / "target", "cpu", "float32")
+
+
+@pytest.fixture
+def tiny_on_torch():
+    """The same with none of the CPU's kernels, as a GPU runs it."""
+    with kernels.disabled():
+        yield load_target(PARITY / "target", "cpu", "float32")
 
 
 @pytest.fixture(scope="session")

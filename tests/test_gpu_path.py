@@ -62,7 +62,9 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("name", DRAFTERS)
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 5, "top_p": 0.9}])
-def test_a_round_reads_from_the_device_at_most_twice(tiny, name, options, monkeypatch):
+def test_a_round_reads_from_the_device_at_most_twice(tiny_on_torch, name, options, monkeypatch):
+    tiny = tiny_on_torch
+
     def reads_per_round(lazy):
         requests = [begin(tiny, prompt, 30, []) for prompt in ([1, 2, 1, 2], [3], [4, 5, 4])]
         engine = Engine(tiny, tiny_drafter(name, tiny), "fixed", graphs=True)

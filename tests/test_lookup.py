@@ -134,8 +134,11 @@ def test_a_confidence_depends_on_earlier_guesses_and_not_on_its_own(mini):
         assert equal[: same + 1].all() and not equal[same + 1]
 
 
-def test_it_reads_from_the_device_no_more_than_its_base(tiny, tiny_dspark, monkeypatch):
-    drafter = LookupDrafter(tiny_dspark, LookupHead(tiny.config.hidden_size))
+def test_it_reads_from_the_device_no_more_than_its_base(tiny_on_torch, monkeypatch):
+    tiny = tiny_on_torch
+    drafter = LookupDrafter(
+        load_drafter(PARITY / "dspark_markov", tiny), LookupHead(tiny.config.hidden_size)
+    )
     requests = [begin(tiny, prompt, 30, []) for prompt in ([1, 2, 1, 2], [3])]
     batch = Engine(tiny, drafter, "fixed").new_batch(requests, Sampler(seed=0, lazy=True))
     batch.admit(list(enumerate(requests)))

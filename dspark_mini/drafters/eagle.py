@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.trained import DrafterWeights, Step, TrainedDrafter
+from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, Rotation, rotation_at
@@ -86,6 +87,14 @@ class EagleDrafter(TrainedDrafter[EagleModel]):
     """Decodes with an :class:`EagleModel`, one pass for each guess."""
 
     ends_at_stop = True  #: As in DeepSpec, nothing after a drafted stop token is submitted.
+
+    def __init__(self, model: EagleModel) -> None:
+        super().__init__(model)
+        layer = self.frozen.backbone.layers[0]
+        if type(layer) is EagleLayer and kernels.usable(self.target.device, self.dtype):
+            from dspark_mini.drafters.eagle_fused import FusedEagleLayer
+
+            layer.__class__ = FusedEagleLayer
 
     def new_cache(self, capacity: int, rows: int) -> EagleCache:
         """Room for one layer's keys and values, and for the states."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dspark_mini.drafters.config import DraftConfig
 from dspark_mini.drafters.protocol import Drafter
-from dspark_mini.model.linear import frozen_linear, pack_linears
+from dspark_mini.model.frozen import freeze
+from dspark_mini.model.linear import frozen_linear
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.verify import Draft
@@ -107,7 +108,7 @@ class TrainedDrafter(Drafter, Generic[Weights]):
         if model.is_restricted:
             self.logits = frozen_linear(model.output_matrix())
         linears = {n: part for n, part in self.frozen.named_modules() if type(part) is nn.Linear}
-        pack_linears(self.frozen)
+        freeze(self.frozen)
         if any(map(_foreign, model.modules())):  # the reader's code may use a weight directly
             for name, linear in linears.items():
                 self.frozen.get_submodule(name).weight = linear.weight

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 
@@ -139,16 +140,12 @@ class Engine:
 
     def new_batch(self, completions: list[Completion], sampler: Sampler) -> RunningBatch:
         """An empty batch that can hold any of ``completions``, to be driven step by step."""
-        config = self.target.config
-        capacity = max(len(c.prompt_ids) + c.max_new_tokens for c in completions)
-        capacity += self.drafter.block_size if self.drafter else 0
+        sizes = [len(c.prompt_ids) + c.max_new_tokens for c in completions]
+        sizes = [size + (self.drafter.block_size if self.drafter else 0) for size in sizes]
+        capacity = max(sizes)
         if self.graphs:  # round up, so that the next call is likely to fit in the same cache
             capacity = max(512, power_of_two(capacity))
-        token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        row_bytes = capacity * token_values * self.target.dtype.itemsize
-        row_bytes += _bytes_in(self.drafter.new_cache(capacity, 1)) if self.drafter else 0
-        affordable = self._cache_bytes() // row_bytes
-        rows = min(self.max_batch, len(completions), max(1, affordable))
+        rows = self._affordable_rows(sorted(sizes, reverse=True)[: self.max_batch], capacity)
 
         spare, self._spare = self._spare, None
         if spare and spare.rows == rows and spare.cache.capacity == capacity:
@@ -160,6 +157,18 @@ class Engine:
         if self.graphs:
             batch.use_graphs()
         return batch
+
+    def _affordable_rows(self, longest: list[int], capacity: int) -> int:
+        """How many of the ``longest`` requests fit in memory at once, and so of any."""
+        if len(longest) == 1:
+            return 1
+        cache = self.target.new_cache(capacity)
+        drafters = _bytes_in(self.drafter.new_cache(capacity, 1)) if self.drafter else 0
+        on_demand = cache.store.on_demand and not self.graphs
+        shares = [size / capacity if on_demand else 1 for size in longest]
+        totals = accumulate(share * _bytes_in(cache) + drafters for share in shares)
+        limit = self._cache_bytes()
+        return max(1, sum(total <= limit for total in totals))
 
     def _cache_bytes(self) -> int:
         device = self.target.device
@@ -187,7 +196,7 @@ def _listed(prompts: Prompts) -> list[AnyPrompt]:
 
 
 def _bytes_in(cache: object, depth: int = 5) -> int:
-    """The size of the tensors in a drafter's cache, which may be any object."""
+    """The size of the tensors in a cache, which may be any object."""
     if isinstance(cache, torch.Tensor):
         return cache.nbytes
     if not depth or isinstance(cache, torch.nn.Module | Target | Drafter):

@@ -41,6 +41,16 @@ class KVCache:
         self.graphs: Graphs | None = None
         self._allocate(tiled=kernels.usable(device, dtype))
 
+    @property
+    def keys(self) -> list[Tensor]:
+        """Each layer's keys, laid out as the store likes."""
+        return self.store.keys
+
+    @property
+    def values(self) -> list[Tensor]:
+        """Each layer's values, likewise."""
+        return self.store.values
+
     def use_graphs(self) -> None:
         """Before any pass: let :meth:`run` pad to a few sizes, and replay CUDA graphs."""
         if not isinstance(self.store, PaddedStore):  # a CPU rehearses what a GPU would run
@@ -111,4 +121,3 @@ class KVCache:
         else:
             group = config.num_attention_heads // config.num_key_value_heads
             self.store = PaddedStore(layers, shape, group, self.dtype, self.device)
-        self.keys, self.values = self.store.keys, self.store.values

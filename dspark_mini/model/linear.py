@@ -7,10 +7,13 @@ only.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from dspark_mini.model import kernels
 
 
 class PackedLinear(nn.Module):
@@ -71,7 +74,11 @@ class NarrowLinear(nn.Module):
 
 def packed(weight: Tensor, bias: Tensor | None = None) -> nn.Module | None:
     """The fastest packed product with ``weight [out, in]``, if any suits it."""
-    kinds: list[type[NarrowLinear | PackedLinear]] = [NarrowLinear, PackedLinear]
+    kinds: list[Any] = [NarrowLinear, PackedLinear]
+    if kernels.usable(weight.device, weight.dtype):
+        from dspark_mini.model.kernels.product import PanelLinear  # it needs Numba
+
+        kinds.insert(0, PanelLinear)
     return next((kind(weight, bias) for kind in kinds if kind.suits(weight)), None)
 
 

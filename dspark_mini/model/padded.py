@@ -16,6 +16,8 @@ class PaddedStore:
     A pass pads every request to the most new tokens and the longest context among them.
     """
 
+    on_demand = False  #: Whether a row takes memory only as it fills.
+
     def __init__(
         self,
         layers: int,

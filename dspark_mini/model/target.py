@@ -10,9 +10,9 @@ from torch import Tensor
 
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
+from dspark_mini.model.frozen import freeze
 from dspark_mini.model.identity import fingerprint, identity
 from dspark_mini.model.layout import Layout
-from dspark_mini.model.linear import pack_linears
 from dspark_mini.model.tokenizer import Tokenizer
 from dspark_mini.model.transformer import Transformer, check_feature_layers
 from dspark_mini.prompts import Content, Prompt
@@ -64,7 +64,7 @@ class Target:
         self.network = network.requires_grad_(False).to(device, dtype)
         self.embedding = network.embed_tokens.weight.detach()
         self.head = network.lm_head.weight.detach()
-        pack_linears(network)
+        freeze(network)
 
     def __repr__(self) -> str:
         return f"Target({self.name!r}, {self.dtype}, {self.device})"

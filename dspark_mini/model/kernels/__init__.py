@@ -24,7 +24,7 @@ def usable(device: torch.device, dtype: torch.dtype) -> bool:
 
 @contextmanager
 def disabled() -> Iterator[None]:
-    """Caches that are made in here keep the padded PyTorch form of attention."""
+    """Caches that are made in here keep padded attention, and models keep PyTorch's operators."""
     token = _enabled.set(False)
     try:
         yield
@@ -37,10 +37,9 @@ def _loaded(dtype: torch.dtype) -> bool:
     if sys.platform != "linux":  # elsewhere Numba's threads would compete with PyTorch's
         return False
     try:
-        from dspark_mini.model.kernels import threads, tiled
+        from dspark_mini.model.kernels import trial
 
-        threads.share_with_torch()
-        tiled.warm_up(dtype)
+        trial.run(dtype)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         say(f"The CPU kernels cannot run here, so decoding is slower: {error}".splitlines()[0])
         return False

@@ -10,39 +10,42 @@ import numpy as np
 from numba import njit, prange
 
 from dspark_mini.model.kernels.simd import (
-    LANES,
-    OPTIONS,
+    FEATURES,
+    VECTOR,
     add_times,
     exp,
     kernel,
     largest,
-    load,
     narrow,
-    store,
+    parallel_kernel,
+    prefetch,
+    registers,
     widen,
-    zeros,
 )
 
 HEADS = 3  #: Query heads that are worked on together, so that a loaded line is used three times.
+LANES = 64 if FEATURES.get("avx512f") else 32  #: The length of a line: four registers.
 
 
 @njit(inline="always")
-def combine(
-    weights: Any, low: int, high: int, lines: Any, start: int, stride: int, out: Any, column: int
-) -> None:
-    """``out[:, column : column + LANES] = weights[:, low:high] @ lines[low:high]``.
+def combine(weights: Any, low: int, high: int, lines: Any, ahead: Any, out: Any, at: int) -> None:
+    """``out[:, at : at + LANES] = weights[:, low:high] @ lines[low:high]``.
 
-    Line i is the ``LANES`` entries of ``lines.flat`` from ``start + i * stride``.
+    ``lines`` is an array, where its first line starts, and the step to the next. ``ahead`` is an
+    array and a start too: the lines that will be wanted after these, and are fetched meanwhile.
     """
-    a, b, c = zeros(), zeros(), zeros()
-    for i in range(np.uintp(low), np.uintp(high)):
-        line = load(lines, start + np.intp(i) * stride)
-        a = add_times(a, weights[0, i], line)
-        b = add_times(b, weights[1, i], line)
-        c = add_times(c, weights[2, i], line)
-    store(out, column, a)
-    store(out, column + out.shape[1], b)
-    store(out, column + 2 * out.shape[1], c)
+    (array, start, step), sums = lines, registers()
+    for j in range(HEADS * LANES):
+        sums[j] = 0
+    for i in range(low, high):
+        for j in range(0, LANES, 2 * VECTOR):
+            prefetch(ahead[0], ahead[1] + i * step + j)
+        for h in range(HEADS):
+            for j in range(0, LANES, VECTOR):
+                add_times(sums, h * LANES + j, weights[h, np.uintp(i)], array, start + i * step + j)
+    for h in range(HEADS):
+        for j in range(LANES):
+            out[h, np.uintp(at + j)] = sums[h * LANES + j]
 
 
 @kernel
@@ -75,6 +78,7 @@ def attend_share(
             if (done - (high - low + 1) // 2) * threads // work != thread:
                 continue
             base = (row * kv_heads + kv_head) * capacity
+            following = (views[0, min(token + 1, count - 1)] * kv_heads + kv_head) * capacity
             begin, end = low - low % LANES, high + -high % LANES
             for first in range(kv_head * group, (kv_head + 1) * group, HEADS):
                 used = min(HEADS, (kv_head + 1) * group - first)
@@ -82,42 +86,48 @@ def attend_share(
                     for i in range(size):
                         scaled[h, i] = widen(queries[token, first + h, i]) * scale
                 for tile in range(begin, end, LANES):
-                    combine(scaled, 0, size, keys, (base + tile) * size, LANES, scores, tile)
+                    lines, ahead = (
+                        (keys, (base + tile) * size, LANES),
+                        (values, (base + tile) * width),
+                    )
+                    combine(scaled, 0, size, lines, ahead, scores, tile)
                 for h in range(used):
                     scores[h, begin:low], scores[h, high:end] = -1e30, -1e30
                     totals[h] = exponentiate(scores[h, begin:end])
-                for column in range(0, width, LANES):
-                    combine(scores, low, high, values, base * width + column, width, mixed, column)
+                for at in range(0, width, LANES):
+                    lines, ahead = (values, base * width + at, width), (keys, following * size + at)
+                    combine(scores, low, high, lines, ahead, mixed, at)
                 for h in range(used):
                     for i in range(size):
                         out[token, first + h, i] = narrow(mixed[h, i] / totals[h], out)
 
 
-@njit(parallel=True, **OPTIONS)
-def attend(threads: int, queries: Any, keys: Any, values: Any, views: Any, out: Any) -> None:
-    """Fill ``out`` with attention's output for ``queries``, both ``[N, heads, head_dim]``.
+@parallel_kernel
+def attend(threads: int, queries: Any, keys: Any, values: Any, views: Any) -> Any:
+    """Attention's output ``[N, heads * head_dim]``.
 
     Args:
         threads: How many to use.
-        queries: The queries.
+        queries: ``[N, heads, head_dim]``.
         keys: ``[rows, kv_heads, capacity / LANES, head_dim, LANES]`` one layer's cache.
         values: ``[rows, kv_heads, capacity, head_dim rounded up to LANES]``.
         views: ``[3, N]`` each token's row, and where the positions that it sees start and stop.
-        out: The result.
     """
+    out = np.empty(queries.shape, queries.dtype)
     for thread in prange(threads):
         attend_share(np.intp(thread), threads, queries, keys, values, views, out)
+    return out.reshape(len(out), -1)
 
 
-@kernel
+@parallel_kernel
 def write(new_keys: Any, new_values: Any, keys: Any, values: Any, places: Any) -> None:
     """Store keys and values ``[N, kv_heads, head_dim]`` at ``places [2, N]``: row and position."""
     count, kv_heads, size = new_keys.shape
-    for token in range(count):
+    for job in prange(kv_heads * count):
+        head, token = divmod(np.uintp(job), np.uintp(count))
         row, position = np.uintp(places[0, token]), np.uintp(places[1, token])
         tile, lane = divmod(position, np.uintp(LANES))
-        for head in range(kv_heads):
-            for i in range(size):
-                keys[row, head, tile, i, lane] = new_keys[token, head, i]
-            for i in range(size):
-                values[row, head, position, i] = new_values[token, head, i]
+        for i in range(size):
+            keys[row, head, tile, i, lane] = new_keys[token, head, i]
+        for i in range(size):
+            values[row, head, position, i] = new_values[token, head, i]

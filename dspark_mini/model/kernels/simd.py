@@ -1,7 +1,7 @@
 """What the kernels need and Numba lacks: bfloat16, a quick exponential, and vector registers.
 
 An ``@intrinsic`` is called at compile time. It takes its arguments' types, and returns a signature
-and a function that writes LLVM instructions. Nothing here is specific to one processor.
+and a function that writes LLVM instructions.
 """
 
 from typing import Any
@@ -11,22 +11,30 @@ import torch
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
-#: How many float32 values are worked on at once: four registers of AVX-512, or four of AVX2.
-LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
+FEATURES = binding.get_host_cpu_features()
+VECTOR = 16  #: float32 values in one register of AVX-512. Other processors use several.
 #: Sums may be reordered, so that loops get vectorised. NaN and infinity keep their meaning.
 OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "reassoc", "arcp", "nsz"},
     "error_model": "numpy",
     "cache": True,
 }
-kernel = njit(**OPTIONS)
+kernel, parallel_kernel = njit(**OPTIONS), njit(parallel=True, **OPTIONS)
+_WORD = ir.IntType(32)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A tensor's memory, for a kernel. NumPy has no bfloat16, so it comes as 16-bit integers."""
+    """A tensor's values, for a kernel. NumPy has no bfloat16, so it comes as 16-bit integers."""
+    tensor = tensor.contiguous()
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """The inverse of :func:`as_array`."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype is torch.uint16 else tensor
 
 
 def _like(value: Any, element: Any) -> Any:
@@ -39,7 +47,7 @@ def _widened(builder: Any, value: Any) -> Any:
     """bfloat16 is the upper half of a float32."""
     if value.type != _like(value, ir.IntType(16)):
         return value
-    bits = builder.zext(value, _like(value, ir.IntType(32)))
+    bits = builder.zext(value, _like(value, _WORD))
     return builder.bitcast(builder.shl(bits, bits.type(16)), _like(value, ir.FloatType()))
 
 
@@ -56,12 +64,13 @@ def narrow(_: Any, value: Any, array: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == types.float32:
             return args[0]
-        word = ir.IntType(32)
-        bits = builder.bitcast(args[0], word)
-        odd = builder.and_(builder.lshr(bits, word(16)), word(1))
-        rounded = builder.add(bits, builder.add(odd, word(0x7FFF)))
-        rounded = builder.select(builder.fcmp_unordered("uno", args[0], args[0]), word(-1), rounded)
-        return builder.trunc(builder.lshr(rounded, word(16)), ir.IntType(16))
+        bits = builder.bitcast(args[0], _WORD)
+        odd = builder.and_(builder.lshr(bits, _WORD(16)), _WORD(1))
+        rounded = builder.add(bits, builder.add(odd, _WORD(0x7FFF)))
+        rounded = builder.select(
+            builder.fcmp_unordered("uno", args[0], args[0]), _WORD(-1), rounded
+        )
+        return builder.trunc(builder.lshr(rounded, _WORD(16)), ir.IntType(16))
 
     return array.dtype(types.float32, array), write
 
@@ -71,7 +80,7 @@ def _two_to_the(_: Any, whole: Any) -> Any:
     """2 ** ``whole``, a whole float32 from -127, which gives 0, to 127: it is the exponent bits."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(builder.fadd(args[0], args[0].type(2**23 + 127)), ir.IntType(32))
+        bits = builder.bitcast(builder.fadd(args[0], args[0].type(2**23 + 127)), _WORD)
         return builder.bitcast(builder.shl(bits, bits.type(23)), ir.FloatType())
 
     return types.float32(types.float32), write
@@ -101,56 +110,63 @@ def largest(values: Any) -> Any:
     return best
 
 
-class Lanes(types.Type):
-    """``LANES`` float32 values that stay in registers."""
+def _vector_at(builder: Any, pointer: Any, index: Any, element: Any) -> Any:
+    vector = ir.VectorType(element, VECTOR)
+    return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
 
 
-_lanes, _VECTOR = Lanes("Lanes"), ir.VectorType(ir.FloatType(), LANES)
-register_model(Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    return context.make_array(kind)(context, builder, array).data
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
-    element = context.get_data_type(signature.args[0].dtype)
-    vector = ir.VectorType(element, LANES)
-    return builder.bitcast(builder.gep(array.data, [args[1]]), vector.as_pointer())
-
-
-@intrinsic
-def zeros(_: Any) -> Any:
-    """Lanes that are all 0."""
-    return _lanes(), lambda *_: _VECTOR(None)
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 @intrinsic
-def load(_: Any, array: Any, start: Any) -> Any:
-    """``array.flat[start : start + LANES]`` as float32."""
+def registers(_: Any) -> Any:
+    """Room for 256 float32 sums. If every index is known when compiling, they stay in registers."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _widened(builder, builder.load(_address(context, builder, signature, args), align=1))
+        return cgutils.alloca_once(builder, ir.FloatType(), 256)
 
-    return _lanes(array, types.intp), write
+    return types.CPointer(types.float32)(), write
 
 
 @intrinsic
-def store(_: Any, array: Any, start: Any, lanes: Any) -> Any:
-    """``array.flat[start : start + LANES] = lanes``, for a float32 array."""
+def add_times(_: Any, sums: Any, at: Any, scale: Any, array: Any, start: Any) -> Any:
+    """``sums[at + j] += scale * array.flat[start + j]``, for each j below ``VECTOR``.
+
+    Given 32-bit integers, each is a pair of bfloat16 and the product is their dot product. That is
+    one instruction of AVX-512, which not every processor has.
+    """
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=1)
+        data, element = _data(context, builder, array, args[3]), context.get_data_type(array.dtype)
+        line = _widened(builder, builder.load(_vector_at(builder, data, args[4], element), align=1))
+        first = builder.insert_element(line.type(None), args[2], _WORD(0))
+        spread = builder.shuffle_vector(first, first, _like(first, _WORD)(None))
+        place = _vector_at(builder, args[0], args[1], ir.FloatType())
+        total = builder.load(place, align=4)
+        if scale == types.uint32:
+            total = _call(
+                builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, line, spread
+            )
+        else:
+            total = _call(builder, f"llvm.fmuladd.v{VECTOR}f32", total.type, spread, line, total)
+        builder.store(total, place, align=4)
 
-    return types.none(array, types.intp, _lanes), write
+    return types.none(sums, types.intp, scale, array, types.intp), write
 
 
 @intrinsic
-def add_times(_: Any, total: Any, scale: Any, lanes: Any) -> Any:
-    """``total + scale * lanes``, for a float32 ``scale``."""
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start bringing ``array.flat[index]`` into the processor's cache. Any index is harmless."""
 
-    def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), args[1], ir.IntType(32)(0))
-        spread = builder.shuffle_vector(first, first, _like(first, ir.IntType(32))(None))
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fused = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
-        return builder.call(fused, [spread, args[2], args[0]])
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = builder.gep(_data(context, builder, array, args[0]), [args[1]])
+        place = builder.bitcast(place, ir.IntType(8).as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _WORD(0), _WORD(2), _WORD(1))
 
-    return _lanes(_lanes, types.float32, _lanes), write
+    return types.none(array, types.intp), write
