@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
 from dspark_mini.decode import begin
+from dspark_mini.drafters.lookup import LookupDrafter
 from dspark_mini.engine import engine as engine_module
 from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
-from dspark_mini.model.frozen import freeze
+from dspark_mini.model.frozen import freeze, quick_sampler
 from dspark_mini.model.layer import DecoderLayer, rotation_at
 from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.linear import packed
@@ -110,10 +112,10 @@ def test_a_fused_layer_equals_the_layer(mini, family, dtype):
     torch.testing.assert_close(*outputs, **CLOSE[dtype])
 
 
-@given(tokens=st.integers(0, 21), panels=st.integers(1, 3), half=st.integers(1, 40))
-def test_a_product_is_right_for_any_number_of_tokens(tokens, panels, half):
+@given(tokens=st.integers(0, 21), outputs=st.integers(1, 99), half=st.integers(1, 40))
+def test_a_product_is_right_for_any_number_of_tokens(tokens, outputs, half):
     torch.manual_seed(0)
-    weight, bias = torch.randn(32 * panels, 2 * half).bfloat16(), torch.randn(32 * panels)
+    weight, bias = torch.randn(outputs, 2 * half).bfloat16(), torch.randn(outputs)
     inputs, product = torch.randn(tokens, 2 * half).bfloat16(), packed(weight, bias.bfloat16())
     if not hasattr(product, "panels"):
         pytest.skip("this processor leaves products to PyTorch")
@@ -133,6 +135,59 @@ def test_drafts_are_the_same_with_and_without_the_kernels(mini, name):
     with kernels.disabled():
         expected = rounds(load_target("qwen3-mini", "cpu", "float32"))
     assert rounds(mini) == expected
+
+
+@given(
+    temperature=st.sampled_from([0, 0.05, 0.7, 3]),
+    top_k=st.sampled_from([None, 1, 5, 200, 999]),
+    width=st.sampled_from([1, 7, 300, 1024]),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_the_kernel_sampler_makes_the_same_distributions(temperature, top_k, width, dtype):
+    logits = (8 * torch.randn(2, 3, width, generator=torch.manual_seed(0))).round().to(dtype) / 2
+    logits[..., 3::5] = -torch.inf
+    reference = Sampler(temperature, top_k, seed=0)
+    ours = quick_sampler(reference, dtype)
+    assert type(ours) is not Sampler
+    found, expected = ours.probs(logits), reference.probs(logits)
+    torch.testing.assert_close(found, expected, atol=1e-30, rtol=1e-4)
+    assert not found[..., 3::5].any()
+
+
+@given(st.lists(st.floats(0, 1, exclude_max=True), min_size=1), st.sampled_from([3, 128, 700]))
+def test_a_kernel_draw_inverts_the_running_sum(uniforms, width):
+    from dspark_mini.model.kernels.sampler import draws
+
+    weights = np.random.default_rng(0).integers(0, 3, width).astype(np.float32)
+    weights[[0, 1, -1]] = 0, 1, 0
+    expected = np.searchsorted(weights.cumsum(), (1 - np.array(uniforms)) * float(weights.sum()))
+    assert draws(np.tile(weights, (len(uniforms), 1)), np.array(uniforms)).tolist() == [*expected]
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 3}])
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_the_kernel_sampler_reports_broken_logits(options, broken):
+    logits = torch.zeros(2, 300).index_fill(1, torch.tensor(150), broken)
+    with pytest.raises(DSparkError, match="NaN or infinity"):
+        quick_sampler(Sampler(**options), torch.float32).sample(logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "top_p": 0.9}])
+def test_the_fused_lookup_head_drafts_like_the_plain_one(mini, options):
+    fused = load_drafter("dspark-lookup", mini)
+    assert type(fused) is not LookupDrafter
+    texts = {
+        0: mini.encode("a b a c a b a b"),
+        2: [*range(9, 20), 4095, 3] * 2 + [9, 10],
+        3: [5, 6],
+    }
+    output = mini.read({row: t[:-1] for row, t in texts.items()}, None, fused.feature_layers)
+    drafts = []
+    for drafter in (fused, LookupDrafter(fused.base, fused.head)):
+        cache = drafter.new_cache(99, 4)
+        drafter.observe(cache, output)
+        drafts.append(vars(drafter.draft(cache, texts, Sampler(**options, seed=0))))
+    torch.testing.assert_close(*drafts, atol=1e-4, rtol=1e-3)
 
 
 def test_one_long_prompt_does_not_crowd_out_short_ones(mini, monkeypatch):

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from dspark_mini.drafters.eagle import EagleLayer
-from dspark_mini.model.kernels.layer import FusedLayer
+from dspark_mini.model.kernels.layer import FusedLayer, on_arrays
+from dspark_mini.model.kernels.simd import as_array
 from dspark_mini.model.layer import Attend, Rotation
 
 
@@ -14,4 +15,7 @@ class FusedEagleLayer(FusedLayer, EagleLayer):
         self, state: Tensor, embedded: Tensor, rotation: Rotation, attend: Attend
     ) -> Tensor:
         """The state ``[..., D]`` one position on."""
-        return self.run(state, self.join(state, embedded), rotation, attend)
+        if not self._takes(state, rotation):
+            return super().advance(state, embedded, rotation, attend)
+        heads = self._heads(as_array(self.join(state, embedded)), rotation)
+        return self._update(as_array(state), on_arrays(attend)(*heads))

@@ -14,6 +14,7 @@ from torch import nn
 from dspark_mini.drafters.lookup import LookupDrafter, LookupHead
 from dspark_mini.drafters.trained import TrainedDrafter, seeded_weights
 from dspark_mini.errors import DSparkError
+from dspark_mini.model import kernels
 from dspark_mini.storage import atomic, read_tensors
 
 FORMAT = 1
@@ -61,7 +62,16 @@ def load_lookup(
         head.load_state_dict(tensors)
     except RuntimeError as error:
         raise DSparkError(f"{path} does not fit the head. {error}") from None
-    return LookupDrafter(base, head.requires_grad_(False))
+    return fastest_lookup(base, head.requires_grad_(False))
+
+
+def fastest_lookup(base: TrainedDrafter, head: nn.Module) -> LookupDrafter:
+    """``LookupDrafter(base, head)``, on the CPU's kernels if they can take it."""
+    if type(head) is not LookupHead or not kernels.usable(base.target.device, base.target.dtype):
+        return LookupDrafter(base, head)
+    from dspark_mini.drafters.lookup_fused import FusedLookupDrafter
+
+    return FusedLookupDrafter(base, head)
 
 
 def _kind(head: nn.Module) -> str | None:

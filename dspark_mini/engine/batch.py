@@ -12,6 +12,7 @@ from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
+from dspark_mini.model.frozen import quick_sampler
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import (
@@ -85,8 +86,8 @@ class RunningBatch:
 
     def restart(self, scheduler: Scheduler, sampler: Sampler) -> None:
         """Begin a run. A batch whose requests have all finished can begin another."""
-        self.scheduler, self.sampler = fresh(scheduler), sampler
         sampler.lazy |= self.target.device.type == "cuda"
+        self.scheduler, self.sampler = fresh(scheduler), quick_sampler(sampler, self.target.dtype)
 
     @torch.inference_mode()
     def admit(self, requests: list[Request]) -> Step:

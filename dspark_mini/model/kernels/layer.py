@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -123,34 +124,45 @@ class FusedLayer(DecoderLayer):
     """A frozen :class:`.DecoderLayer`: the same steps, on kernels."""
 
     @cached_property
-    def _parts(self) -> tuple[Any, ...]:
-        """Its weights as arrays, and its products. Asking a module for them is slow."""
-        first, second = self.input_layernorm.weight, self.post_attention_layernorm.weight
-        head_norms = (self.q_norm.weight, self.k_norm.weight) if self.qk_norm else [first[:0]] * 2
-        products = self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj
-        norms = map(as_array, (first, second, *head_norms))
-        return first, self.input_layernorm.eps, *norms, *map(on_arrays, products)
+    def arrays(self) -> SimpleNamespace:
+        """Its norms' weights and its products, under their modules' names. Modules are slow."""
+        empty = as_array(self.input_layernorm.weight)[:0]
+        parts = {
+            name: as_array(part.weight) if isinstance(part, RMSNorm) else on_arrays(part)
+            for name, part in self.named_children()
+        }
+        settings = {"like": self.input_layernorm.weight, "eps": self.input_layernorm.eps}
+        return SimpleNamespace(**{"q_norm": empty, "k_norm": empty} | parts | settings)
+
+    def project(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values of ``normed [..., D]``, each ``[..., its heads, head_dim]``."""
+        if not self._takes(normed, rotation):
+            return super().project(normed, rotation)
+        queries, keys, values = map(as_tensor, self._heads(as_array(normed), rotation))
+        return queries, keys, values
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         """Update the residual stream ``hidden [..., D]``."""
-        return self.run(hidden, None, rotation, attend)
+        if not self._takes(hidden, rotation):
+            return super().forward(hidden, rotation, attend)
+        stream, parts = as_array(hidden), self.arrays
+        normed = normalised(stream, parts.input_layernorm, parts.eps)
+        return self._update(stream, on_arrays(attend)(*self._heads(normed, rotation)))
 
-    def run(
-        self, hidden: Tensor, normed: Tensor | None, rotation: Rotation, attend: Attend
-    ) -> Tensor:
-        """The same. Given ``normed``, attention reads that instead of the normalised stream."""
-        like, eps, first_norm, second_norm, q_norm, k_norm, qkv, output, gate_up, down = self._parts
-        flat = hidden.ndim == 2 and rotation[0].shape == (len(hidden), 1, self.head_dim)
-        if not (flat and _suits(hidden, like) and rotation[0].dtype is like.dtype):
-            normed = self.input_layernorm(hidden) if normed is None else normed
-            return self.update(hidden, attend(*self.project(normed, rotation)))
+    def _takes(self, hidden: Tensor, rotation: Rotation) -> bool:
+        flat = hidden.ndim == 2 and rotation[0].shape == (hidden.shape[0], 1, self.head_dim)
+        return flat and _suits(hidden, self.arrays.like) and rotation[0].dtype is hidden.dtype
 
-        stream, (cos, sin) = as_array(hidden), map(as_array, rotation)
-        inputs = normalised(stream, first_norm, eps) if normed is None else as_array(normed)
-        heads = split_heads(qkv(inputs), self.heads, self.kv_heads, q_norm, k_norm, eps, cos, sin)
-        stream = added(stream, output(on_arrays(attend)(*heads)))
-        change = down(gated(gate_up(normalised(stream, second_norm, eps))))
-        return as_tensor(added(stream, change))
+    def _heads(self, normed: np.ndarray, rotation: Rotation) -> tuple[np.ndarray, ...]:
+        parts, (cos, sin) = self.arrays, map(as_array, rotation)
+        norms = parts.q_norm, parts.k_norm, parts.eps
+        return split_heads(parts.qkv_proj(normed), self.heads, self.kv_heads, *norms, cos, sin)
+
+    def _update(self, stream: np.ndarray, attended: np.ndarray) -> Tensor:
+        parts = self.arrays
+        stream = added(stream, parts.o_proj(attended))
+        normed = normalised(stream, parts.post_attention_layernorm, parts.eps)
+        return as_tensor(added(stream, parts.down_proj(gated(parts.gate_up_proj(normed)))))
 
 
 def _suits(hidden: Tensor, weight: Tensor) -> bool:

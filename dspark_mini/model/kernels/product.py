@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numba import njit, prange
 from torch import Tensor, nn
 
@@ -82,10 +83,12 @@ class PanelLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.outputs, self.inputs = weight.shape
-        pairs = weight.detach().contiguous().view(torch.int32).unflatten(0, (-1, COLUMNS))
+        spare = -self.outputs % COLUMNS
+        pairs = F.pad(weight.detach(), (0, 0, 0, spare)) if spare else weight.detach().contiguous()
+        pairs = pairs.view(torch.int32).unflatten(0, (-1, COLUMNS))
         self.panels = pairs.mT.contiguous().numpy().view(np.uint32)
         bias = weight.new_zeros(self.outputs) if bias is None else bias
-        self.offsets = bias.detach().float().numpy()
+        self.offsets = F.pad(bias.detach().float(), (0, spare)).numpy()
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map ``[..., in]`` to ``[..., out]``."""
@@ -100,11 +103,11 @@ class PanelLinear(nn.Module):
 
     def on_arrays(self, inputs: np.ndarray) -> np.ndarray:
         """The same for ``[N, in]``, unchecked."""
-        return multiply(inputs, self.panels, self.offsets)
+        out = multiply(inputs, self.panels, self.offsets)
+        return out if out.shape[1] == self.outputs else out[:, : self.outputs].copy()
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
         """Whether it can take ``weight``, and should: oneDNN has faster instructions with AMX."""
         processor = FEATURES.get("avx512bf16") and not FEATURES.get("amx-bf16")
-        fits = len(weight) % COLUMNS == 0 and weight.shape[1] % 2 == 0
-        return bool(processor) and fits and weight.dtype == torch.bfloat16
+        return bool(processor) and weight.shape[1] % 2 == 0 and weight.dtype == torch.bfloat16

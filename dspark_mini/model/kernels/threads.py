@@ -1,11 +1,13 @@
 """Running kernels on PyTorch's own threads. A second pool would fight it for the cores."""
 
+import threading
 from typing import Any
 
 import numba
 import torch
 
 settings: Any = numba.config
+_told = threading.local()  # Numba keeps a count for each calling thread
 
 
 def share_with_torch() -> None:
@@ -23,5 +25,7 @@ def share_with_torch() -> None:
 def matched() -> int:
     """Give Numba as many threads as PyTorch has now, and return that number."""
     count = min(torch.get_num_threads(), settings.NUMBA_NUM_THREADS)
-    numba.set_num_threads(count)
+    if getattr(_told, "count", 0) != count:
+        numba.set_num_threads(count)
+        _told.count = count
     return count
