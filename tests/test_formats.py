@@ -41,11 +41,11 @@ def test_drafters_calibrations_and_cost_tables(tiny, monkeypatch, release, kind)
 
 
 def test_a_plan_is_followed_unless_its_format_is_unknown(tiny, monkeypatch):
-    def stop(target, config, prompts, recipe, folder, steps, **options):
-        raise InterruptedError(f"{len(prompts)} responses, {steps} steps")
+    def stop(preparation, plan):
+        raise InterruptedError(f"{plan.responses} responses, {plan.steps} steps")
 
     shutil.copytree(RELEASED / "0.2.0", home())
-    monkeypatch.setattr(prepare, "train_drafter", stop)
+    monkeypatch.setattr(prepare._Preparation, "_train_as_planned", stop)
     with pytest.raises(InterruptedError, match="48 responses, 11 steps"):
         prepare.prepare(tiny, ["dflash"], minutes=20)
     path = trained_folder("dflash", tiny).with_name("plan.json")

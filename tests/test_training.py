@@ -1,32 +1,49 @@
 import json
+import math
 import shutil
+import time
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
-from dspark_mini.drafters.checkpoint import load_model, training_record, training_stages
+from dspark_mini.drafters.checkpoint import (
+    blank_model,
+    load_model,
+    training_record,
+    training_stages,
+)
 from dspark_mini.drafters.heads import MarkovHead
 from dspark_mini.drafters.loading import as_drafter, drafter_folder
+from dspark_mini.model.config import ModelConfig
+from dspark_mini.model.synthetic import random_target
 from dspark_mini.prompts import Prompt, shipped_prompts
 from dspark_mini.storage import DATA
-from dspark_mini.training import features, optimizer, responses
+from dspark_mini.training import features, muon, optimizer, responses
 from dspark_mini.training.anchors import label_slots, sample_anchors
-from dspark_mini.training.features import FeatureCache, cache_bytes, collate, make_example
+from dspark_mini.training.features import (
+    FeatureCache,
+    cache_bytes,
+    collate,
+    make_example,
+    make_examples,
+)
 from dspark_mini.training.forward import packed_hidden, target_probs
-from dspark_mini.training.loop import batch_losses, draw_slots, train
-from dspark_mini.training.muon import Muon
+from dspark_mini.training.loop import batch_losses, draw_slots, eagle_losses, quick_losses, train
+from dspark_mini.training.muon import Muon, orthogonalise
 from dspark_mini.training.optimizer import batch_indices, seeded
 from dspark_mini.training.pipeline import train_drafter
 from dspark_mini.training.pretrain import _TEMPLATE, conversation, pretrain_mini
 from dspark_mini.training.prompt_writer import write_prompts
-from dspark_mini.training.recipe import PAPER, SMALL_BUDGET
+from dspark_mini.training.recipe import PAPER, SMALL_BUDGET, Recipe
 from dspark_mini.training.responses import Response, respond
 from dspark_mini.training.start import draft_config, frequent_tokens, new_model
+from tools.pretend_gpu import PretendGPU
 
 QUICK = replace(SMALL_BUDGET, layers=1, batch_size=4, anchors=6, draft_vocabulary=300, rank=16)
 YES = torch.tensor([[True]])
@@ -117,12 +134,98 @@ def test_muon_agrees_with_pytorchs():
     start, gradients, moves = torch.randn(48, 16), torch.randn(3, 48, 16), []
     ours = partial(Muon, dtype=torch.float32)
     for kind in (ours, partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw")):
-        muon = kind([weight := start.clone()], weight_decay=0.1)
-        muon.param_groups[0]["lr"] = 0.1
+        stepper = kind([weight := start.clone()], weight_decay=0.1)
+        stepper.param_groups[0]["lr"] = 0.1
         for weight.grad in gradients:
-            muon.step()
+            stepper.step()
         moves.append(weight - start)
-    assert (moves[0] - moves[1]).norm() < 0.04 * moves[1].norm()  # PyTorch's rounds to bfloat16
+    assert (moves[0] - moves[1]).norm() < 0.3 * moves[1].norm()  # each is a rough orthogonaliser
+    assert torch.cosine_similarity(moves[0].flatten(), moves[1].flatten(), 0) > 0.97
+
+
+@pytest.mark.parametrize("tall", [False, True])
+@pytest.mark.parametrize("size", [1e-6, 1e4])
+def test_orthogonalising_is_more_exact_in_float16_than_in_bfloat16(tall, size):
+    left, _, right = torch.linalg.svd(torch.randn(64, 192, generator=seeded(0)), False)
+    matrix = size * left * torch.logspace(0, -2, 64) @ right
+    matrix = matrix.T if tall else matrix
+    exact, half, brain = (
+        orthogonalise(matrix, dtype).float()
+        for dtype in (torch.float32, torch.float16, torch.bfloat16)
+    )
+    values = torch.linalg.svdvals(exact)
+    assert values.min() > 0.72 and values.max() < 1.28
+    assert (half - exact).norm() < min(0.02 * exact.norm(), (brain - exact).norm())
+
+
+def test_muon_multiplies_in_float16_on_a_gpu_only(monkeypatch):
+    used = []
+    monkeypatch.setattr(muon, "orthogonalise", lambda m, dtype: used.append(dtype) or m)
+    with PretendGPU():
+        for device in ("cuda", "cpu"):
+            weight = torch.ones(2, 2).to(device)
+            weight.grad = torch.ones(2, 2).to(device)
+            Muon([weight], 0, torch.float16).step()
+    assert used == [torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("kind", ["dspark", "eagle3"])
+@pytest.mark.parametrize("restricted", [True, False])
+def test_the_quick_losses_are_the_plain_ones(mini, data, kind, restricted):
+    model = load_drafter(kind, mini).model  # trained, so that no gradient is trivially zero
+    if restricted:
+        weights = {k: w for k, w in model.state_dict().items() if k.startswith("backbone")}
+        model = blank_model(model.config, mini, data.vocabulary)
+        model.load_state_dict(weights, strict=False)
+    batch = collate(make_examples(mini, data.responses[:3], model.config.feature_layers, 0.7))
+    slots = draw_slots(batch, 6, 7, seeded(0))
+    plain = batch_losses if kind == "dspark" else eagle_losses
+    factors = {"ce": 0.3, "soft_ce": 0.5, "warm_ce": 2, "l1": 0.9, "confidence": 0.7}
+    expected = plain(model, batch, slots, 0.7)
+    expected["loss"] = sum(factors[name] * term for name, term in expected.items())
+    found = quick_losses(model, batch, slots, 0.7, factors)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    slopes = [
+        torch.autograd.grad(t["loss"] / 4, list(model.parameters())) for t in (found, expected)
+    ]
+    assert all((a - b).norm() <= 2e-3 * b.norm() for a, b in zip(*slopes, strict=True))
+
+
+def test_losses_without_the_warm_term_train_on_the_soft_one(mini, data):
+    def only_soft(*inputs):
+        return {"soft_ce": batch_losses(*inputs)["soft_ce"]}
+
+    model = new_model(data.config, mini, QUICK, data.examples, data.vocabulary)
+    [report] = train(model, data.examples, QUICK, 1, losses=only_soft)
+    assert report["loss"] == pytest.approx(report["soft_ce"])
+
+
+def test_the_informed_start_is_mild_under_a_tied_output_matrix(mini, data):
+    wide = ModelConfig("qwen3", 4200, 512, 8, 4, 2, 1, 16, 2048, tie_word_embeddings=True)
+    target = random_target(wide, "cpu", "float32", mini.tokenizer)
+    config = draft_config("dflash", target, QUICK, block_size=1)
+    examples = make_examples(target, data.responses[:4], config.feature_layers, 0.7)
+    [report] = train(new_model(config, target, QUICK, examples), examples, QUICK, 1)
+    assert report["ce"] < math.log(4200) + 1
+
+
+@pytest.mark.parametrize("folder, most", [("MyDrive", 3), ("disk", 120)])
+def test_few_checkpoints_are_replaced_on_drive(tmp_path, monkeypatch, folder, most):
+    model, saves = torch.nn.Linear(4, 4), []
+    hour = optimizer.Optimizer(model, QUICK, 120, torch.float32, [])
+    monkeypatch.setattr(time, "monotonic", lambda: 30.0 * len(hour.history))
+    monkeypatch.setattr(optimizer, "write_tensors", lambda *args: saves.append(time.monotonic()))
+    hour.keep_in(tmp_path / folder / "run.safetensors")
+    for _ in hour.run(progress=False):
+        hour.backward(model(torch.ones(4)).sum())
+        hour.step({"loss": 0})
+    assert len(saves) == most and saves[0] <= 300
+
+
+def test_released_recipes_still_read():
+    folders = [*DATA.glob("drafters/*/*"), *Path(__file__).parent.glob("released/*/drafters/*/*/")]
+    records = [stage for folder in folders for stage in training_stages(folder)]
+    assert all(Recipe(**record["recipe"]).steps_for(16) for record in records if "recipe" in record)
 
 
 @pytest.mark.parametrize("kind", ["dspark", "eagle3"])
@@ -185,7 +288,7 @@ def test_a_run_killed_at_every_stage_ends_with_the_same_weights(mini, tmp_path, 
 
     unbroken = run("unbroken")
     generating = interrupt(monkeypatch, responses, "respond", after=2)
-    caching = interrupt(monkeypatch, features, "make_example", after=8)
+    caching = interrupt(monkeypatch, features, "make_examples", after=2)
     stepping = interrupt(monkeypatch, optimizer.Optimizer, "step", after=6)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
@@ -193,7 +296,7 @@ def test_a_run_killed_at_every_stage_ends_with_the_same_weights(mini, tmp_path, 
         assert not (tmp_path / "broken").exists()
 
     assert run("broken") == unbroken
-    assert [len(generating), len(caching), len(stepping)] == [3 + 1, 12 + 1, 10 + 1]
+    assert [len(generating), len(caching), len(stepping)] == [3 + 1, 3 + 1, 10 + 1]
     saved = [
         (tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")
     ]
@@ -212,7 +315,7 @@ def test_the_cache_is_announced_and_checked_before_writing(
     assert round(cache_bytes(10**6, 6, 1024) / 1e9, 1) == 12.3
     cache = FeatureCache(mini, data.responses, data.config.feature_layers, 0.7, tmp_path, True)
     assert "GB of features" in capsys.readouterr().err
-    assert torch.equal(cache[5].features, data.examples[5].features)
+    torch.testing.assert_close(vars(cache[5]), vars(data.examples[5]), atol=1e-4, rtol=1e-4)
 
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(DSparkError, match="GB free"):

@@ -112,6 +112,25 @@ def rehearsal():
     return markdown(table[["stage", "seconds", "ram_gib"]].round(1), table)
 
 
+def prepared():
+    if not (DATA / "results/prepared.csv").exists():
+        return "This has not been recorded yet."
+    table = recorded("prepared")
+    first, fastest = table.iloc[0], table.loc[table.tokens_per_s[1:].idxmax()]
+    shown = table[["drafter"]].replace({"drafter": NAMES})
+    shown["accepted length"] = spans(table, "{0.accepted_length:.2f} ({0.low:.2f}–{0.high:.2f})")
+    gains = spans(table, "{0.gain:+.0%} ({0.gain_low:+.0%} to {0.gain_high:+.0%})")
+    shown["gain over n-gram"] = ["", *gains[1:]]
+    shown["tokens/s"] = spans(table, "{0.tokens_per_s:.0f}")
+    shown["against plain"] = spans(table, "{0.speedup:.2f}")
+    return (
+        f"{markdown(shown, table)}\n\n"
+        f"It took {first.minutes:.1f} of its {first.budget:g} minutes, and trained each drafter "
+        f"for {first.steps:,} steps on {first.responses:,} responses. The fastest of them is "
+        f"`{fastest.drafter}`, whose accepted length differs from n-gram's by {fastest.gain:+.0%}."
+    )
+
+
 def commands():
     tables = {}
     for path in sorted(DATA.glob("results/*.csv")):

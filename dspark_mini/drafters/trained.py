@@ -65,7 +65,8 @@ class DrafterWeights(nn.Module):
 
     def output_matrix(self) -> Tensor:
         """``[S, D]`` the target's output rows for the draft vocabulary."""
-        return self.target.head[self.vocabulary] if self.is_restricted else self.target.head
+        head = self.target.head
+        return head.index_select(0, self.vocabulary) if self.is_restricted else head
 
     def drafter(self) -> "TrainedDrafter":
         """The drafter that decodes with these weights."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from os.path import commonprefix
 from pathlib import Path
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -16,7 +18,8 @@ from dspark_mini.progress import progress_bar, say
 from dspark_mini.storage import digest, remove, require_room, write_tensors
 from dspark_mini.training.responses import Response, target_key
 
-SHARD = 64  #: Examples per file of the cache.
+SHARD = 32  #: Examples per file of the cache.
+LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  #: A CPU is fastest on what stays in its cache.
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,31 @@ def make_example(
     target: Target, response: Response, feature_layers: Sequence[int], temperature: float
 ) -> Example:
     """Let the target read a prompt and its response, and keep what training needs."""
-    prompt_ids = target.encode(response.prompt)
-    tokens = prompt_ids + response.token_ids
-    output = target.read(tokens, feature_layers=feature_layers)
-    loss_mask = torch.arange(len(tokens)) >= len(prompt_ids)
-    logits = target.logits(output.hidden[len(prompt_ids) :]).float()
-    log_normaliser = torch.zeros(len(tokens), dtype=torch.float32)
-    log_normaliser[loss_mask] = logits.div_(temperature).logsumexp(-1).cpu()
-    features, hidden = output.features.cpu(), output.hidden.cpu()
-    return Example(torch.tensor(tokens), loss_mask, features, hidden, log_normaliser)
+    return make_examples(target, [response], feature_layers, temperature)[0]
+
+
+def make_examples(
+    target: Target, responses: Sequence[Response], feature_layers: Sequence[int], temperature: float
+) -> list[Example]:
+    """The same for several. An opening that they share, such as a system prompt, is read once."""
+    prompts = [target.encode(response.prompt) for response in responses]
+    texts = [ids + response.token_ids for ids, response in zip(prompts, responses, strict=True)]
+    cache, shared = target.new_cache(max(map(len, texts))), len(commonprefix(prompts))
+    rows = max(1, LOGITS_AT_ONCE[target.device.type] // target.config.vocab_size)
+    examples: list[Example] = []
+    for start, tokens in zip(map(len, prompts), texts, strict=True):
+        cache.rollback(known := shared if examples else 0)
+        output = target.read(tokens[known:], cache, feature_layers)
+        features, hidden = output.features.cpu(), output.hidden.cpu()
+        if known:
+            features = torch.cat([examples[0].features[:known], features])
+            hidden = torch.cat([examples[0].hidden[:known], hidden])
+        parts = target.logits(output.hidden[start - known :]).split(rows)
+        sums = torch.cat([part.float().div_(temperature).logsumexp(-1) for part in parts])
+        loss_mask = torch.arange(len(tokens)) >= start
+        log_normaliser = F.pad(sums.cpu(), (start, 0))
+        examples.append(Example(torch.tensor(tokens), loss_mask, features, hidden, log_normaliser))
+    return examples
 
 
 def cache_bytes(tokens: int, vectors: int, width: int, bytes_per_value: int = 2) -> int:
@@ -117,7 +136,7 @@ class FeatureCache:
             "features", self.count, "response", progress, self.count - len(todo)
         ) as bar:
             for path, shard in missing.items():
-                examples = [make_example(target, r, feature_layers, temperature) for r in shard]
+                examples = make_examples(target, shard, feature_layers, temperature)
                 named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
                 try:
                     write_tensors(path, {f"{i}.{name}": getattr(e, name) for i, name, e in named})

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dspark_mini.drafters.heads import teacher_forced_bias
+from dspark_mini.drafters.heads import MarkovHead, teacher_forced_bias
 from dspark_mini.drafters.model import DraftModel
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.model.layer import attention
@@ -31,13 +31,23 @@ def packed_hidden(model: DraftModel, features: Tensor, slots: Slots) -> Tensor:
     return model.backbone(block.flatten(1, 2), slots.positions.flatten(1), attends).view_as(block)
 
 
+def base_logits(model: DrafterWeights, hidden: Tensor) -> Tensor:
+    """Logits ``[..., S]`` from states ``[..., D]``, by the target's output matrix."""
+    matrix, casts = model.output_matrix(), torch.is_autocast_enabled(hidden.device.type)
+    return F.linear(hidden, matrix if casts else matrix.type_as(hidden))
+
+
 def draft_logits(model: DraftModel, hidden: Tensor, slots: Slots) -> tuple[Tensor, Tensor | None]:
     """Final logits ``[B, A, K, S]`` and confidence logits ``[B, A, K]``, from the true tokens."""
     model.config.require_trainable()
-    logits, codes = F.linear(hidden, model.output_matrix().type_as(hidden)), None
-    if model.markov_head is not None:
-        codes = model.markov_head.embed(model.head_inputs(slots.previous))
-        logits = logits + teacher_forced_bias(model.markov_head, codes, hidden)
+    logits, head, codes = base_logits(model, hidden.flatten(0, -2)), model.markov_head, None
+    if head is not None:
+        codes = head.embed(model.head_inputs(slots.previous))
+        if type(head) is MarkovHead:  # it has no state, so one product serves every slot
+            logits = logits.addmm(codes.flatten(0, -2), head.markov_w2.weight.T)
+        else:
+            logits = logits + teacher_forced_bias(head, codes, hidden).flatten(0, -2)
+    logits = logits.unflatten(0, hidden.shape[:-1])
     if model.confidence_head is None:
         return logits, None
     return logits, model.confidence_head(hidden, codes)

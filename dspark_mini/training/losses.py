@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+WARM = 1.5  #: The temperature of the warm cross-entropy.
+
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     """The average over all slots, blocks and sequences."""
@@ -44,3 +46,8 @@ def draft_losses(
             confidence_logits.float(), acceptance, reduction="none"
         )
     return {name: weighted_mean(values, weights) for name, values in per_slot.items()}
+
+
+def warmed(target_probs: Tensor, temperature: float) -> Tensor:
+    """p ``[..., S]`` at temperature 1.5, renormalised, from p at ``temperature``."""
+    return (target_probs.clamp(min=1e-37).log() * (temperature / WARM)).softmax(-1)

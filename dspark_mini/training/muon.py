@@ -9,15 +9,24 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+#: A step maps each singular value s to a s + b s^3 + c s^5. Each row is the best uniform fit to 1
+#: over the range that the row before leaves, so four steps take 0.0025 to 1 into 0.72 to 1.28.
+STEPS = (
+    (7.5011, -20.9483, 15.0591),
+    (4.1208, -3.473, 0.7535),
+    (3.7966, -3.0938, 0.6638),
+    (2.6499, -1.9365, 0.4349),
+)
+
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Move every singular value close to 1, by five Newton-Schulz steps in ``dtype``."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalise(matrix.T, dtype).T
+    """Move every singular value close to 1, by Newton-Schulz steps in ``dtype``."""
     matrix = (matrix / matrix.norm().clamp(min=1e-7)).to(dtype)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    tall = len(matrix) > matrix.shape[1]
+    for a, b, c in STEPS:  # addmm sums in float32 and rounds once, which float16 needs
+        gram = matrix.T @ matrix if tall else matrix @ matrix.T
+        turn = gram.addmm(gram, gram, beta=b, alpha=c)
+        matrix = matrix.addmm(*((matrix, turn) if tall else (turn, matrix)), beta=a)
     return matrix
 
 
@@ -26,15 +35,18 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, matrices: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
-        self.dtype = torch.float32 if dtype == torch.float16 else dtype  # its squares underflow
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         """Update each matrix that has a gradient."""
         [group] = self.param_groups
         for weight in (weight for weight in group["params"] if weight.grad is not None):
-            momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-            momentum.lerp_(weight.grad, 0.05)
-            update = orthogonalise(weight.grad.lerp(momentum, 0.95), self.dtype)
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            momentum = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 0.05)
+            emulated = weight.is_cpu and self.dtype == torch.float16
+            dtype = torch.float32 if emulated else self.dtype
+            update = orthogonalise(weight.grad.lerp(momentum, 0.95), dtype)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(update, alpha=group["lr"] * 0.2 * max(weight.shape) ** 0.5)

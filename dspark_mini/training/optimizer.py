@@ -8,12 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from dspark_mini.errors import DSparkError
+from dspark_mini.model.device import synchronize
 from dspark_mini.progress import progress_bar
-from dspark_mini.storage import caching, digest, read_tensors, write_tensors
+from dspark_mini.storage import caching, digest, read_tensors, remove, write_tensors
 from dspark_mini.training.muon import Muon
 from dspark_mini.training.recipe import Recipe
 
 SAVE_SECONDS = 30  #: The most training that a killed run loses, unless saving is slow.
+#: Google Drive may keep each replaced file in its trash. So there the first wait is this long, and
+#: each is twice the last.
+DRIVE_SAVE_SECONDS = 300
+DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 
 
 class Optimizer:
@@ -28,6 +33,7 @@ class Optimizer:
 
     Attributes:
         history: The numbers reported at each step so far, and the ``seconds`` that it took.
+        skipped: Whether the last step overflowed in float16, and so updated nothing.
     """
 
     def __init__(
@@ -43,6 +49,10 @@ class Optimizer:
         self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self.device = next(model.parameters()).device
         self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self.skipped = False
+        self.checkpoint: Path | None = None
+        self._resumed: dict[str, Tensor] = {}
+        self._started, self._wait, self._on_drive = time.monotonic(), 0.0, False
 
         inner = {id(weight) for weight in matrices if recipe.muon}
         matrices = [weight for weight in self.weights.values() if id(weight) in inner]
@@ -53,24 +63,39 @@ class Optimizer:
         if others:
             self.parts.append(torch.optim.AdamW(others, weight_decay=0, fused=True))
 
-    def run(self, checkpoint: Path | None, progress: bool) -> Iterator[int]:
-        """Yield the steps still to do, resuming from ``checkpoint`` and saving to it as they go."""
-        if checkpoint is not None and checkpoint.exists():
+    def keep_in(self, checkpoint: Path, runs: int = 1) -> None:
+        """Resume from ``checkpoint``, and save to it. ``runs`` that take turns share the saving."""
+        self.checkpoint = checkpoint
+        self._on_drive = not DRIVE_FOLDERS.isdisjoint(checkpoint.resolve().parts)
+        self._wait = DRIVE_SAVE_SECONDS if self._on_drive else SAVE_SECONDS * runs
+        if checkpoint.exists():
             self._load(read_tensors(checkpoint))
-        due_at = time.monotonic() + SAVE_SECONDS
+
+    def discard_checkpoint(self) -> None:
+        """Remove the checkpoint, once the result is safe."""
+        if self.checkpoint is not None:
+            remove(self.checkpoint)
+
+    def run(self, progress: bool) -> Iterator[int]:
+        """Yield the steps still to do, and save now and then."""
+        with torch.no_grad():  # only now, since a caller may hold its weights in another scale
+            while self._resumed:
+                name, weight = self._resumed.popitem()
+                self.weights[name].copy_(weight)
+        due_at = time.monotonic() + self._wait
         with progress_bar("training", self.steps, "step", progress, len(self.history)) as bar:
-            for step in range(len(self.history), self.steps):
-                started = time.monotonic()
-                yield step
-                self.history[-1]["seconds"] = time.monotonic() - started
+            while len(self.history) < self.steps:
+                self._started = time.monotonic()
+                yield len(self.history)
                 bar.set_postfix_str(f"loss {self.history[-1]['loss']:.3f}", refresh=False)
                 bar.update()
-                now = time.monotonic()
-                if checkpoint is not None and (now >= due_at or step + 1 == self.steps):
+                now, last = time.monotonic(), len(self.history) == self.steps and not self._on_drive
+                if self.checkpoint is not None and (now >= due_at or last):
                     with caching():
-                        write_tensors(checkpoint, self._state())
-                    slowness = max(1, time.monotonic() - now)  # as on a network drive
-                    due_at = time.monotonic() + SAVE_SECONDS * slowness
+                        write_tensors(self.checkpoint, self._state())
+                    self._wait *= 2 if self._on_drive else 1
+                    slowness = 1 if self._on_drive else max(1, time.monotonic() - now)
+                    due_at = time.monotonic() + self._wait * slowness
 
     def autocast(self) -> torch.autocast:
         """The context for the forward pass."""
@@ -99,7 +124,9 @@ class Optimizer:
                 part.step()
             part.zero_grad()
         self.scaler.update()
-        self.history.append(report)
+        self.skipped = not finite
+        synchronize(self.device)
+        self.history.append(report | {"seconds": time.monotonic() - self._started})
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {f"weight/{name}": w for name, w in self.weights.items()}
@@ -120,8 +147,7 @@ class Optimizer:
             found = (name for name in state if name.startswith(prefix))
             return {name.removeprefix(prefix): state[name].clone() for name in found}
 
-        for name, weight in under("weight/").items():
-            self.weights[name].copy_(weight)
+        self._resumed = under("weight/")
         for number, part in enumerate(self.parts):
             empty = part.state_dict()
             moments = {i: under(f"part/{number}/{i}/") for i in empty["param_groups"][0]["params"]}

@@ -36,7 +36,7 @@ from dspark_mini.storage import (
 from dspark_mini.training.features import FeatureCache
 from dspark_mini.training.loop import Losses, train
 from dspark_mini.training.recipe import Recipe
-from dspark_mini.training.responses import RESPONSE_TOKENS, gather_responses
+from dspark_mini.training.responses import RESPONSE_TOKENS, Response, gather_responses
 from dspark_mini.training.seen import prompt_record
 from dspark_mini.training.start import frequent_tokens, new_model
 
@@ -98,10 +98,7 @@ def train_drafter(
         )
 
     responses = gather_responses(target, prompts, response_tokens, progress)
-    if all(len(response.token_ids) < 2 for response in responses):
-        raise DSparkError("Every response ended at its first token, so there is nothing to learn.")
-    record: dict[str, Any] = {"recipe": asdict(recipe), "steps": steps, "seed": seed}
-    record |= {"responses": len(responses), "prompts": prompt_record(prompts)}
+    record = run_record(recipe, steps, seed, responses)
     if start_from is not None:
         record["started_from"] = training_record(Path(start_from))
     cache = partial(
@@ -124,16 +121,38 @@ def train_drafter(
         checkpoint = None if build or losses else home() / "runs" / f"{run}.safetensors"
         history = train(model, examples, recipe, steps, seed, losses, checkpoint, progress)
 
-    record["response_tokens"] = sum(len(response.token_ids) for response in responses)
-    record["seconds"] = round(sum(report["seconds"] for report in history))
-    record |= {"hardware": describe_hardware(target.device), "dtype": dtype_name(target.dtype)}
-    if start_from is None or config.window is not None:
-        longest = max(len(target.encode(r.prompt)) + len(r.token_ids) for r in responses)
-        model.config = replace(model.config, window=max(model.config.window or MIN_WINDOW, longest))
-    save_model(model, folder, record, history)
+    save_trained(model, folder, responses, record, history)
     if checkpoint is not None:
         remove(checkpoint)
     return history
+
+
+def run_record(
+    recipe: Recipe, steps: int, seed: int, responses: Sequence[Response]
+) -> dict[str, Any]:
+    """What a run is given, for the drafter's record. Responses that teach nothing are refused."""
+    if all(len(response.token_ids) < 2 for response in responses):
+        raise DSparkError("Every response ended at its first token, so there is nothing to learn.")
+    record = {"recipe": asdict(recipe), "steps": steps, "seed": seed, "responses": len(responses)}
+    return record | {"prompts": prompt_record([response.prompt for response in responses])}
+
+
+def save_trained(
+    model: DrafterWeights,
+    folder: Path,
+    responses: Sequence[Response],
+    record: dict[str, Any],
+    history: list[dict[str, float]],
+) -> None:
+    """Save a drafter with its record, and with a window that covers what it was trained on."""
+    target, window = model.target, model.config.window
+    record = record | {"response_tokens": sum(len(response.token_ids) for response in responses)}
+    record["seconds"] = round(sum(report["seconds"] for report in history))
+    record |= {"hardware": describe_hardware(target.device), "dtype": dtype_name(target.dtype)}
+    if "started_from" not in record or window is not None:
+        longest = max(len(target.encode(r.prompt)) + len(r.token_ids) for r in responses)
+        model.config = replace(model.config, window=max(window or MIN_WINDOW, longest))
+    save_model(model, folder, record, history)
 
 
 def _checked_prompts(target: Target, prompts: Sequence[Prompt], tokens: int) -> list[Prompt]:

@@ -104,7 +104,8 @@ def pretrain_mini(
     optimizer = Optimizer(network, RECIPE, steps, choose_dtype(None, device), matrices)
     run = digest([list(texts), steps, str(optimizer.dtype), asdict(RECIPE), MINI.to_dict()])
     checkpoint = home() / "runs" / f"{run}.safetensors"
-    for step in optimizer.run(checkpoint, progress):
+    optimizer.keep_in(checkpoint)
+    for step in optimizer.run(progress):
         chosen = batch_indices(len(train_set), RECIPE.batch_size, step, seed=0)
         batch, total = sorted((train_set[i] for i in chosen), key=len), 0.0
         for start in range(0, len(batch), MICRO_BATCH):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dspark_mini.drafters.kinds import named_kind
 from dspark_mini.errors import DSparkError, require_integer
 
-TERMS = ("ce", "soft_ce", "l1", "confidence")  #: The losses that a recipe weighs.
+TERMS = ("ce", "soft_ce", "warm_ce", "l1", "confidence")  #: The losses that a recipe weighs.
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Recipe:
         soft_share: The share of steps, at the start, that use the soft cross-entropy.
         l1_weight: After those, the draft loss is this much L1, and the rest cross-entropy.
         short_share: The share of steps, at the start, that train more blocks of only three slots.
+        warm: Whether the soft cross-entropy is taken at temperature 1.5, with weight 2.
     """
 
     layers: int = 2
@@ -50,6 +51,7 @@ class Recipe:
     soft_share: float = 0.7
     l1_weight: float = 0.9
     short_share: float = 0.5
+    warm: bool = True
 
     def __post_init__(self) -> None:
         for name in ("layers", "rank", "batch_size", "anchors"):
@@ -80,9 +82,9 @@ class Recipe:
         return self.anchors * block_size // size, size
 
     def loss_weights_at(self, step: int, steps: int) -> dict[str, float]:
-        """The coefficient of each term of :func:`~dspark_mini.training.losses.draft_losses`."""
+        """The coefficient of each term of :func:`~dspark_mini.training.loop.batch_losses`."""
         if step < self.soft_share * steps:
-            return {"soft_ce": 1.0, "confidence": 1.0}
+            return ({"warm_ce": 2.0} if self.warm else {"soft_ce": 1.0}) | {"confidence": 1.0}
         return {"ce": 1 - self.l1_weight, "l1": self.l1_weight, "confidence": 1.0}
 
 
@@ -104,6 +106,7 @@ PAPER = Recipe(
     temperature=1,
     soft_share=0,
     short_share=0,
+    warm=False,
 )
 
 

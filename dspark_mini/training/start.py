@@ -66,8 +66,12 @@ def new_model(
         backbone.mask_embedding.copy_(target.embedding.float().mean(0))
     backbone.fc.weight *= feature_scale(examples).to(target.device)
     if recipe.informed_start:
-        # Logits that spread by less than 1, so that early mistakes are mild.
-        backbone.norm.weight.fill_(0.72 / target.head.float().std(0).norm().item())
+        # Logits that spread by less than 1, so that early mistakes are mild. No channel of the
+        # output matrix counts for more than another. The first states are embeddings, which a tied
+        # matrix would recognise, so mixed signs disguise them.
+        spreads = target.head.float().std(0)
+        backbone.norm.weight.copy_(0.72 / len(spreads) ** 0.5 / spreads.clamp(spreads.mean() / 4))
+        backbone.norm.weight[::2] *= -1
         for name, weight in backbone.named_parameters():
             if "o_proj" in name or "down_proj" in name:
                 nn.init.zeros_(weight)
