@@ -35,6 +35,7 @@ parts:
       - file: book/reference/prompts
       - file: book/reference/commands
       - file: book/reference/gpu
+      - file: book/reference/kernels
       - file: book/reference/sharing
       - file: book/reference/files
       - file: book/reference/results

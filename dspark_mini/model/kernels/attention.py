@@ -24,7 +24,7 @@ from dspark_mini.model.kernels.simd import (
 )
 
 HEADS = 3  #: Query heads that are worked on together, so that a loaded line is used three times.
-LANES = 64 if FEATURES.get("avx512f") else 32  #: The length of a line: four registers.
+LANES = 64 if "+avx512f" in FEATURES else 32  #: The length of a line: four registers.
 
 
 @njit(inline="always")

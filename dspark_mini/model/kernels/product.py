@@ -109,5 +109,5 @@ class PanelLinear(nn.Module):
     @staticmethod
     def suits(weight: Tensor) -> bool:
         """Whether it can take ``weight``, and should: oneDNN has faster instructions with AMX."""
-        processor = FEATURES.get("avx512bf16") and not FEATURES.get("amx-bf16")
-        return bool(processor) and weight.shape[1] % 2 == 0 and weight.dtype == torch.bfloat16
+        processor = "+avx512bf16" in FEATURES and "+amx-bf16" not in FEATURES
+        return processor and weight.shape[1] % 2 == 0 and weight.dtype == torch.bfloat16

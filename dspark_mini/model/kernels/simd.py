@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
-FEATURES = binding.get_host_cpu_features()
+_settings: Any = config
+_told = _settings.CPU_FEATURES
+#: What Numba compiles for, such as ``"+avx2"``: this processor, unless it was told otherwise.
+FEATURES = (codegen.get_host_cpu_features() if _told is None else _told).split(",")
 VECTOR = 16  #: float32 values in one register of AVX-512. Other processors use several.
 #: Sums may be reordered, so that loops get vectorised. NaN and infinity keep their meaning.
 OPTIONS: dict[str, Any] = {

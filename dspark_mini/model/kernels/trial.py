@@ -38,6 +38,7 @@ def _try_each(dtype: torch.dtype) -> None:
     heads = layer.split_heads(row, 1, 1, row[0], row[0], 1e-6, turn, turn)
     [attend] = TiledStore(1, (1, 1, 1, 2), dtype).attends(layout, layout.rows, layout.rows + 1)
     layer.on_arrays(attend)(*heads)
-    sampler.KernelSampler(seed=0).sample(weight)
+    for logits in (weight, weight.float()):
+        sampler.KernelSampler(seed=0).sample(logits)
     if product.PanelLinear.suits(weight):
         product.PanelLinear(weight)(weight)
