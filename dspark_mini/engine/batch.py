@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -73,6 +74,7 @@ class RunningBatch:
         self.restart(scheduler, sampler)
         self.cache = target.new_cache(capacity, rows)
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
+        self.shortened = cache((drafter or Drafter()).shortened)
         self.running: dict[int, Request] = {}
         # A CPU is fastest on a few distributions at a time, which stay in its cache.
         values = 2**20 if target.device.type == "cpu" else 2**26
@@ -80,9 +82,9 @@ class RunningBatch:
 
     def use_graphs(self) -> None:
         """Replay the passes of the target and the drafter as CUDA graphs."""
-        for cache in (self.cache, self.draft_cache):
-            if isinstance(cache, KVCache):
-                cache.use_graphs()
+        for kept in (self.cache, self.draft_cache):
+            if isinstance(kept, KVCache):
+                kept.use_graphs()
 
     def restart(self, scheduler: Scheduler, sampler: Sampler) -> None:
         """Begin a run. A batch whose requests have all finished can begin another."""
@@ -131,7 +133,7 @@ class RunningBatch:
         if step.slots:
             drafting = time.perf_counter()
             if step.slots < drafter.block_size:
-                drafter = drafter.shortened(step.slots)
+                drafter = self.shortened(step.slots)
             sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
             draft = drafter.draft(self.draft_cache, sequences, self.sampler)
             if drafter.calibration is not None:

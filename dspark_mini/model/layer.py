@@ -20,21 +20,24 @@ def rotation_at(positions: Tensor, config: ModelConfig, dtype: torch.dtype) -> R
     """The RoPE rotation for ``positions [...]``, computed once and shared by all layers."""
     frequencies, scale = _frequencies(config, positions.device)
     angles = positions[..., None, None] * frequencies
-    cos, sin = (scale * angles.cos()).to(dtype), (scale * angles.sin()).to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    cos, signed_sin = angles.cos(), angles.sin()
+    if scale != 1:
+        cos, signed_sin = scale * cos, scale * signed_sin
+    return cos.to(dtype), signed_sin.to(dtype)
 
 
 @cache
 def _frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
-    """Each pair's angle per position, in float32, and the factor by which YaRN lengthens it."""
-    if not config.rope_scaling:
-        pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=device)
-        return 1 / config.rope_theta ** (pairs / config.head_dim), 1.0
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+    """Each entry's angle per position, negated in the first half, and YaRN's factor of length."""
+    if config.rope_scaling:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    scaled = ROPE_INIT_FUNCTIONS[dict(config.rope_scaling)["rope_type"]]
-    frequencies, scale = scaled(config.to_transformers())
-    return frequencies.to(device), scale
+        scaled = ROPE_INIT_FUNCTIONS[dict(config.rope_scaling)["rope_type"]]
+        frequencies, scale = scaled(config.to_transformers())
+    else:
+        pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=device)
+        frequencies, scale = 1 / config.rope_theta ** (pairs / config.head_dim), 1.0
+    return torch.cat([-frequencies, frequencies]).to(device), scale
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:

@@ -13,8 +13,7 @@ from numba import njit, types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
-_settings: Any = config
-_told = _settings.CPU_FEATURES
+_told = config.CPU_FEATURES
 #: What Numba compiles for, such as ``"+avx2"``: this processor, unless it was told otherwise.
 FEATURES = (codegen.get_host_cpu_features() if _told is None else _told).split(",")
 VECTOR = 16  #: float32 values in one register of AVX-512. Other processors use several.

@@ -1,20 +1,18 @@
 """Running kernels on PyTorch's own threads. A second pool would fight it for the cores."""
 
 import threading
-from typing import Any
 
 import numba
 import torch
 
-settings: Any = numba.config
 _told = threading.local()  # Numba keeps a count for each calling thread
 
 
 def share_with_torch() -> None:
     """Start Numba on OpenMP, which PyTorch uses too. Raises if that cannot be done."""
     count = torch.get_num_threads()
-    if settings.THREADING_LAYER == "default":
-        settings.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    if numba.config.THREADING_LAYER == "default":
+        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.get_num_threads()  # this starts them, and resets OpenMP's count
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
@@ -24,7 +22,7 @@ def share_with_torch() -> None:
 
 def matched() -> int:
     """Give Numba as many threads as PyTorch has now, and return that number."""
-    count = min(torch.get_num_threads(), settings.NUMBA_NUM_THREADS)
+    count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_told, "count", 0) != count:
         numba.set_num_threads(count)
         _told.count = count

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -32,8 +32,8 @@ class TiledStore:
     def attends(self, layout: Layout, low: Tensor, high: Tensor) -> list[Attend]:
         """Each layer's attention, when the tokens see the positions from ``low`` up to ``high``."""
         views = torch.stack([layout.rows, low, high]).numpy()
-        shared = self._places(layout), views, threads.matched()
-        return [TiledAttend(*stored, *shared) for stored in self.arrays]
+        places, count = self._places(layout), threads.matched()
+        return [TiledAttend(keys, values, places, views, count) for keys, values in self.arrays]
 
     def write(self, layer: int, layout: Layout, keys: Tensor, values: Tensor) -> None:
         """Store ``keys`` and ``values``, each ``[N, kv_heads, head_dim]``."""
@@ -48,7 +48,8 @@ class TiledStore:
         return np.ascontiguousarray(layout.table.numpy()[:2])
 
 
-class TiledAttend(NamedTuple):
+@dataclass(slots=True)
+class TiledAttend:
     """One layer's attention in one pass: see :func:`.attention.attend` for the arrays."""
 
     keys: np.ndarray
