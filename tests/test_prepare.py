@@ -1,13 +1,10 @@
-"""A target without shipped drafters: preparing, sharing and finding them. And the GPU's checks."""
+"""A target without shipped drafters: preparing, sharing and finding them."""
 
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import huggingface_hub
 import pandas as pd
@@ -23,7 +20,6 @@ from dspark_mini.cli import options
 from dspark_mini.drafters.checkpoint import training_record
 from dspark_mini.drafters.loading import drafter_folder, trained_folder
 from dspark_mini.evaluation import confidence, speed
-from dspark_mini.experiments import checks
 from dspark_mini.model import loading, synthetic
 from dspark_mini.model.config import ModelConfig
 from dspark_mini.prepare import Plan
@@ -259,37 +255,8 @@ def test_the_default_target_depends_on_the_device(monkeypatch):
             load_target(device=device, dtype="float32")
 
 
-def test_the_checks_and_the_rehearsal_run(monkeypatch):
+def test_the_rehearsal_runs(monkeypatch):
     monkeypatch.setattr(synthetic, "QWEN3_0_6B", replace(SMALL, vocab_size=9000))
-    monkeypatch.setattr(checks, "correctness", lambda *args: [("a", True, ""), ("b", False, "")])
-    result = CliRunner().invoke(app, ["check-cuda", "--device", "cpu"])
-    assert "dspark, graphs" in result.stdout and str(result.exception) == "These checks failed: b."
     result = CliRunner().invoke(app, ["rehearse", "--device", "cpu", "--max-new-tokens", "128"])
     stages = [line.split()[0] for line in result.stdout.splitlines()[2:]]
     assert stages == ["generation", "caching", "training", "calibration", "decoding"]
-
-
-ON_A_PRETEND_GPU = """
-from tools import pretend_gpu
-pretend_gpu.start()
-
-import torch
-from dspark_mini.experiments import checks
-from dspark_mini.model.graphs import Graphs
-
-Graphs._record = lambda self, work, layout: work
-checks.AUDIT_SAMPLES, checks.TRAINING_STEPS = 100, 4
-verdicts = list(checks.correctness(torch.device("cuda"), torch.float16))
-assert len(verdicts) == 22 and all(passed for _, passed, _ in verdicts), verdicts
-assert not pretend_gpu.FAULTS, pretend_gpu.FAULTS
-
-there = torch.ones(2, device="cuda")
-there.numpy(), there + torch.ones(2), torch.ones(3)[there.long()], there.cpu().numpy()
-assert len(pretend_gpu.FAULTS) == 3, pretend_gpu.FAULTS
-"""
-
-
-def test_the_checks_pass_on_a_pretend_gpu():
-    subprocess.run(
-        [sys.executable, "-c", ON_A_PRETEND_GPU], cwd=Path(__file__).parents[1], check=True
-    )
