@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from dspark_mini.engine import profile
 from dspark_mini.model import kernels
 
 PARITY = Path(__file__).parent / "parity"
+#: Marking limits a student's code by POSIX calls, and these import it.
+collect_ignore = ["test_marking.py", "test_jupyterlab.py"] if os.name == "nt" else []
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -17,6 +20,7 @@ settings.load_profile("seeded")
 def private_home(tmp_path, monkeypatch):
     """Keep every test out of the user's cache, and make the profiling that it sets off brief."""
     monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DSPARK_TARGET", "qwen3-mini")
     monkeypatch.setattr(profile, "SWEEPS", 1)
     monkeypatch.setattr(profile, "BATCH_SIZES", (1, 4))
 

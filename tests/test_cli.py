@@ -93,7 +93,7 @@ def test_train_then_the_command_that_it_prints(tmp_path, monkeypatch):
         "more",
     )
     Path("shipped.txt").write_text(
-        next(p.text for p in shipped_prompts("train", 1) if "\n" not in p.text)
+        next(p.text for p in shipped_prompts("train", 1) if "\n" not in p.text), "utf-8"
     )
     for file in ("again.txt", "shipped.txt"):
         with pytest.raises(DSparkError, match="more was trained on all"):

@@ -119,7 +119,7 @@ def test_a_disk_that_fills_up_gets_its_space_back(
 
 def test_an_unwritable_result_is_refused_before_any_work(mini, unwritable_home, monkeypatch):
     monkeypatch.setattr(responses, "respond", None)
-    with pytest.raises(DSparkError, match="Cannot write to .*out: Not a directory"):
+    with pytest.raises(DSparkError, match="Cannot write to .*out: (Not a dir|The .*(path|dir))"):
         train(mini, home() / "out")
 
 

@@ -127,7 +127,7 @@ def test_sync_records_the_latest_run_of_each_chapter_and_target(tmp_path):
         nbformat.write(notebook, path)
         sync(path, tmp_path)
         sync(path, tmp_path)
-        assert "iopub" not in path.read_text()
+        assert "iopub" not in path.read_text(encoding="utf-8")
 
     assert pd.read_csv(tmp_path / TIMES).seconds.tolist() == [9.5, 20, 3]
     table = markdown_table(tmp_path)

@@ -36,11 +36,34 @@ jobs:
             --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' requirements.txt)"
       - run: make test
       - run: make test-marking
+      - run: make test-speculators
       - run: make test-package
       - run: make book
       - uses: actions/upload-pages-artifact@v4
         with:
           path: _build/html
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: requirements.txt
+      - run: python -m pip install -r requirements.txt -e .
+      - run: python -m pytest -q -n 2
+        env:
+          HF_HUB_OFFLINE: "1"
+          OMP_NUM_THREADS: "1"
 
   publish:
     if: github.event_name != 'pull_request' && github.ref == 'refs/heads/main'

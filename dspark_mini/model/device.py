@@ -1,6 +1,7 @@
 """Choosing a device and a precision, and describing the machine."""
 
 import platform
+from contextlib import suppress
 
 import torch
 
@@ -48,10 +49,12 @@ def describe_hardware(device: torch.device) -> str:
 
 def peak_memory(device: torch.device) -> dict[str, float]:
     """The most memory that this process has held so far, in GiB, on the host and on a GPU."""
-    import resource  # Windows has none, and all else works there
+    peaks = {"ram_gib": float("nan")}
+    with suppress(ImportError):  # Windows has no such module
+        import resource
 
-    unit = 1 if platform.system() == "Darwin" else 1024
-    peaks = {"ram_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
+        unit = 1 if platform.system() == "Darwin" else 1024
+        peaks["ram_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
     if device.type == "cuda":
         peaks["gpu_gib"] = torch.cuda.max_memory_reserved(device) / 2**30
     return peaks
