@@ -5,7 +5,7 @@ NBMAKE := $(BIN)/pytest --nbmake --nbmake-kernel=python3 --nbmake-timeout=1200
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
-.PHONY: test-speculators test-chapters test-lab test-marking
+.PHONY: test-speculators test-chapters test-lab test-marking test-foreign
 .PHONY: lab sync wheel students marks address
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
@@ -56,6 +56,13 @@ test-download: .venv/installed
 test-chapters: .venv/installed
 	OMP_NUM_THREADS=1 DSPARK_TARGET=smollm2-135m $(NBMAKE) -n 2 -q book
 
+# Execute the chapters that load drafters with ones that we did not train.
+test-foreign: .venv/installed
+	rm -rf _build/foreign
+	$(BIN)/python -m tools.foreign _build/foreign/drafters
+	OMP_NUM_THREADS=1 DSPARK_TARGET=qwen3-mini DSPARK_HOME=$(CURDIR)/_build/foreign/home \
+		DSPARK_DRAFTERS=$(CURDIR)/_build/foreign/drafters $(NBMAKE) -n 2 -q book --ignore-glob="*/0[123]_*"
+
 # The target's tests again, on the oldest transformers that we accept.
 test-oldest: .venv/installed
 	$(BIN)/python -m pip install -q --upgrade --target _build/oldest "transformers==5.15.*" "huggingface_hub==1.27.*"
@@ -74,7 +81,7 @@ test-speculators: .venv/installed
 test-package: .venv/installed
 	$(BIN)/pytest -q -m package
 
-# Run the notebooks as Colab would, with its package versions. NOTEBOOKS="a.ipynb ..." picks some.
+# Run the notebooks as Colab would, with its package versions. NOTEBOOKS="a.ipynb drive" picks some.
 test-colab: wheel _build/colab/installed
 	_build/colab/bin/python -m tools.colab dist/dspark_mini-*.whl $(NOTEBOOKS)
 

@@ -1,6 +1,8 @@
 """The setup cell, the address that it installs from, and the checks of the Colab rehearsal."""
 
 import importlib.util
+import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +13,8 @@ import yaml
 from IPython.core.inputtransformer2 import TransformerManager
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from dspark_mini.model.loading import DEFAULT_TARGETS, TARGETS
+from dspark_mini.prepare import MINUTES
 from tools.address import set_address
 from tools.colab import install_faults, unlike_colab
 from tools.notebooks import CHAPTERS, sync
@@ -40,7 +44,7 @@ def files(root):
 def run_cell(root, monkeypatch):
     """Run the cell with stand-ins for pip and the library, and return the calls to pip."""
     monkeypatch.chdir(root)
-    lab = SimpleNamespace(Lab=lambda: SimpleNamespace(target="the target"))
+    lab = SimpleNamespace(Lab=lambda *choices: SimpleNamespace(target=choices))
     monkeypatch.setitem(sys.modules, "dspark_mini.lab", lab)
 
     def run(installed=False, pip_works=True):
@@ -50,7 +54,7 @@ def run_cell(root, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(importlib.util, "find_spec", lambda _: installed or (calls and pip_works))
             exec(TransformerManager().transform_cell(setup_source(root)), names)
-        assert names["target"] == "the target"
+        assert names["target"] == ("default", "")
         return calls
 
     return run
@@ -158,3 +162,11 @@ def test_the_rehearsal_refuses_other_versions():
     assert {"python is 3.12.1, not 3.13", "numpy is 2.10.0, not 2.1"} < set(differences)
     assert "torch is absent, not 2.11" in differences
     assert not any("huggingface" in difference for difference in differences)
+
+
+def test_the_form_offers_known_targets_and_says_what_each_costs():
+    choices = json.loads(re.search(r"# @param (\[.*\])", setup_source())[1])
+    assert {*DEFAULT_TARGETS.values(), "default"} <= set(choices) <= {*TARGETS, "default"}
+    for name in set(choices) - {"default"}:
+        assert re.search(rf"# @markdown - `{name}` .*download", setup_source())
+    assert f"about {MINUTES:g} minutes" in setup_source()

@@ -5,11 +5,22 @@ import yaml
 
 from tools import ROOT
 
+# Colab shows the comments that start with @ as a form, and elsewhere the two names are edited.
 # The pattern skips the copies that a second download makes, as in "...-any (1).whl", which pip
 # refuses. %pip does not raise when it fails, hence the second look.
 TEMPLATE = """\
+# @title Setup
 from glob import glob
 from importlib.util import find_spec
+
+# @markdown **The target.** `default` is `qwen3-0.6b` on a GPU, and otherwise `smollm2-135m`.
+# @markdown - `qwen3-0.6b` downloads 1.5 GB. From chapter 4 on, it trains three drafters as they
+# @markdown are needed, for up to about 20 minutes each. Drive or a file keeps them for next time.
+# @markdown - `smollm2-135m` downloads 270 MB, and its drafters are ready.
+# @markdown - `qwen3-mini` needs no download and no training, but it writes nonsense.
+target_name = "default"  # @param ["default", "qwen3-0.6b", "smollm2-135m", "qwen3-mini"]
+# @markdown **Optional:** the hub id or folder of somebody else's drafter for that target.
+drafters_from = ""  # @param {type: "string"}
 
 if not find_spec("dspark_mini"):  # as on Colab, whose own packages stay as they are
     repository = "REPOSITORY"
@@ -20,9 +31,7 @@ if not find_spec("dspark_mini"):  # as on Colab, whose own packages stay as they
 
 from dspark_mini.lab import Lab
 
-# On a GPU the target is qwen3-0.6b, whose drafters must be trained. Lab("smollm2-135m") has them.
-# To keep yours, mount Drive and add: %env DSPARK_HOME=/content/drive/MyDrive/dspark
-lab = Lab()  # Lab("qwen3-mini") needs no download
+lab = Lab(target_name, drafters_from)
 target = lab.target"""
 
 
@@ -46,7 +55,7 @@ def put_setup_cell(notebook, source):
         cell = nbformat.v4.new_code_cell(id="setup", metadata={"tags": ["setup", "remove-cell"]})
         code = (i for i, other in enumerate(notebook.cells) if other.cell_type == "code")
         notebook.cells.insert(next(code, len(notebook.cells)), cell)
-    cell.source = source
+    cell.source, cell.metadata.cellView = source, "form"
     if not tagged(cell, "remove-cell"):  # folded on the web page, and open in the notebook
         cell.metadata.tags = ["setup", "hide-input"]
         prompts = {f"code_prompt_{verb.lower()}": f"{verb} the setup" for verb in ("Show", "Hide")}

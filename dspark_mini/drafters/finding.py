@@ -3,15 +3,18 @@
 import hashlib
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from dspark_mini.drafters import speculators
 from dspark_mini.drafters.checkpoint import made_for
+from dspark_mini.drafters.config import AUTOREGRESSIVE
 from dspark_mini.drafters.kinds import KINDS
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.loading import TARGETS, find_folder
 from dspark_mini.model.target import Target
-from dspark_mini.storage import DATA, home, require_room
+from dspark_mini.storage import DATA, home, read_json, require_room
 
 #: The targets for which DeepSeek has released every kind.
 RELEASED = {"Qwen/Qwen3-4B": "4b", "Qwen/Qwen3-8B": "8b", "Qwen/Qwen3-14B": "14b"}
@@ -84,8 +87,24 @@ def fitted_file(name: str | Path, folder: Path, file: str) -> Path:
     return own if own.exists() else folder / file
 
 
+def shared_folder(kind: str) -> Path | None:
+    """The drafter of a kind in ``DSPARK_DRAFTERS``, which is one drafter or a folder of them."""
+    if not (source := os.environ.get("DSPARK_DRAFTERS")):
+        return None
+    config = find_folder(source, "DSPARK_DRAFTERS", []) / "config.json"
+    if config.is_file():
+        return config.parent if _kind_of(read_json(config)) == kind else None
+    folder = find_folder(source, "DSPARK_DRAFTERS", [], inside=kind)
+    return folder if (folder / "config.json").is_file() else None
+
+
+def _kind_of(raw: Mapping[str, Any]) -> str:
+    if raw.get("architectures") == [AUTOREGRESSIVE]:
+        return "eagle3"
+    has_head = raw.get("markov_rank", raw.get(speculators.KIND) == "dspark")
+    return "dspark" if has_head else "dflash"
+
+
 def _users_folders(kind: str, target: Target) -> Iterator[Path]:
-    folders = [Path(kind).absolute(), trained_folder(kind, target)]
-    if source := os.environ.get("DSPARK_DRAFTERS"):
-        folders.insert(1, find_folder(source, "DSPARK_DRAFTERS", [], inside=kind))
-    return (folder for folder in folders if (folder / "config.json").is_file())
+    folders = [Path(kind).absolute(), shared_folder(kind), trained_folder(kind, target)]
+    return (folder for folder in folders if folder and (folder / "config.json").is_file())

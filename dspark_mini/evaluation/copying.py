@@ -44,5 +44,6 @@ def by_copying(replay: Replay, chances: Mapping[str, Chances]) -> pd.DataFrame:
 def spliced_length(replay: Replay, on_copies: Chances, on_the_rest: Chances) -> float:
     """The pooled accepted length of a drafter that was one on copies, and another on the rest."""
     parts = zip(replay.texts, on_copies, on_the_rest, strict=True)
-    passes = [np.where(copies(text, one.shape[1]) == 1, one, other) for text, one, other in parts]
+    k = min(on_copies[0].shape[1], on_the_rest[0].shape[1])  # their blocks may differ in length
+    passes = [np.where(copies(text, k) == 1, a[:, :k], b[:, :k]) for text, a, b in parts]
     return sum(map(len, passes)) / sum(map(expected_rounds, passes))
