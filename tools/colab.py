@@ -83,12 +83,14 @@ def install_faults(before, after):
     return faults + ["the setup cell did not install the library"] * ("dspark-mini" not in after)
 
 
-def rehearse(cells, uploads, target="qwen3-mini"):
+def rehearse(cells, uploads, target="qwen3-mini", gpu=True):
     """Run a notebook's cells as if on a fresh machine, and return what went wrong."""
     if "dspark-mini" in installed():
         subprocess.run([sys.executable, "-m", "pip", "uninstall", "-qy", "dspark-mini"], check=True)
     before, faults = installed(), []
-    notebook = new_notebook(cells=[new_code_cell(START_GPU), *cells, new_code_cell(CHECK_GPU)])
+    if gpu:
+        cells = [new_code_cell(START_GPU), *cells, new_code_cell(CHECK_GPU)]
+    notebook = new_notebook(cells=cells)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as home:
         for path in [*uploads, *ROOT.glob("tools/pretend_*.py")]:
             shutil.copy(path, folder)
@@ -143,6 +145,8 @@ def main():
     runs, failed, wheel = {}, [], arguments.wheel
     for path in paths:
         runs[path.name] = partial(rehearse, nbformat.read(path, as_version=4).cells, [wheel])
+        if path.stem == "playground":  # Colab may have no GPU to give, and a CPU has other kernels
+            runs[f"{path.name} on a CPU"] = partial(runs[path.name], gpu=False)
     if "drive" in parts:
         runs["Drive accepted"] = partial(rehearse_training_once, wheel, accepted=True)
         runs["Drive declined"] = partial(rehearse_training_once, wheel, accepted=False)
