@@ -20,7 +20,7 @@ FAULTS: dict[str, None] = {}
 CROSSING = ("copy_", "__set__", "expand_as", "view_as", "_has_compatible", "_fused", "_foreach")
 CROSSING += ("_amp", "backward", "__deepcopy__")
 #: A CPU is slow at these in float16. A GPU, too, sums them in float32.
-PRODUCTS = {"linear", "matmul", "__matmul__", "scaled_dot_product_attention"}
+PRODUCTS = {"linear", "addmm", "matmul", "__matmul__", "scaled_dot_product_attention"}
 real_scaler = torch.GradScaler
 
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 
 # @markdown **The target.** `default` is `qwen3-0.6b` on a GPU, and otherwise `smollm2-135m`.
 # @markdown - `qwen3-0.6b` downloads 1.5 GB. From chapter 4 on, it trains three drafters as they
-# @markdown are needed, for up to about 20 minutes each. Drive or a file keeps them for next time.
+# @markdown are needed, for about 20 minutes each. Drive or a file keeps them for next time.
 # @markdown - `smollm2-135m` downloads 270 MB, and its drafters are ready.
 # @markdown - `qwen3-mini` needs no download and no training, but it writes nonsense.
 target_name = "default"  # @param ["default", "qwen3-0.6b", "smollm2-135m", "qwen3-mini"]
