@@ -1,15 +1,42 @@
 """Making confidence mean what it says: sequential temperature scaling (STS) and its scores."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError
+from dspark_mini.sampling import Sampler
 
 #: The temperatures that STS tries: log-spaced from 0.25 to 4, with 1 in the middle.
 GRID = 2 ** (torch.arange(-32, 33, dtype=torch.float32) / 16)
+
+
+def sharpness(peaks: Tensor) -> Tensor:
+    """The logit of ``peaks``, q's largest probabilities, kept finite.
+
+    It says how sure the drafter is of a slot before that slot's guess is drawn. The probability of
+    the guess itself would say more, and would bias the output.
+    """
+    return peaks.float().logit(eps=0.01)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """At one sampling temperature, slot k's logit is head[k] z + peak[k] sharpness + bias[k]."""
+
+    temperature: float
+    head: list[float]
+    peak: list[float]
+    bias: list[float]
+
+    def first(self, slots: int) -> "Fit":
+        """The same for a shorter block."""
+        return Fit(self.temperature, self.head[:slots], self.peak[:slots], self.bias[:slots])
 
 
 @dataclass(frozen=True)
@@ -17,24 +44,31 @@ class Calibration:
     """What held-out rounds say about a drafter, slot by slot.
 
     Attributes:
-        temperatures: Each slot's confidence logit is divided by its temperature.
+        temperatures: STS: each slot's confidence logit is divided by its temperature.
         rates: How often each slot passed, given that the earlier ones did. They stand in for the
-            confidence of a drafter without a confidence head, and of a request without a history.
+            confidence of a request without a history.
         typical: A few rows of prefix survivals that show how much they vary.
+        fits: One for each of a few rising sampling temperatures. If there are any, they take the
+            place of STS. They are ours, not the paper's.
     """
 
     temperatures: list[float]
     rates: list[float]
     typical: list[list[float]]
+    fits: list[Fit] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        lengths = {len(self.temperatures), len(self.rates), *map(len, self.typical)}
+        weights = [row for fit in self.fits for row in (fit.head, fit.peak, fit.bias)]
+        lengths = set(map(len, [self.temperatures, self.rates, *self.typical, *weights]))
         chances = [*self.rates, *(a for row in self.typical for a in row)]
         valid = all(0 < t < math.inf for t in self.temperatures) and all(
             0 <= a <= 1 for a in chances
         )
         if not valid or len(lengths) != 1 or not self.typical:
             raise DSparkError("A calibration needs a temperature and probabilities for each slot.")
+        known = [fit.temperature for fit in self.fits]
+        if known != sorted(set(known)) or not math.isfinite(sum(map(sum, [known, *weights]))):
+            raise DSparkError("A calibration's fits need finite weights and rising temperatures.")
 
     @staticmethod
     def guessed(block_size: int) -> "Calibration":
@@ -44,14 +78,49 @@ class Calibration:
 
     def first(self, slots: int) -> "Calibration":
         """The same for a shorter block."""
-        typical = [row[:slots] for row in self.typical]
-        return Calibration(self.temperatures[:slots], self.rates[:slots], typical)
+        if slots not in self._memo:
+            typical, fits = [a[:slots] for a in self.typical], [f.first(slots) for f in self.fits]
+            shorter = Calibration(self.temperatures[:slots], self.rates[:slots], typical, fits)
+            self._memo[slots] = shorter
+        return self._memo[slots]
 
     def apply(self, logits: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-        """Calibrated confidence logits of ``shape [B, K]``. With none, each slot has its rate."""
+        """Confidence logits of ``shape [B, K]`` after STS. With none, each slot has its rate."""
         if logits is None:
             return torch.tensor(self.rates[: shape[1]], dtype=torch.float32).logit().expand(shape)
         return logits / logits.new_tensor(self.temperatures[: shape[1]])
+
+    def logits(self, head: Tensor | None, probs: Tensor, sampler: Sampler) -> Tensor:
+        """The confidence logits ``[B, K]`` that the engine schedules by.
+
+        Args:
+            head: ``[B, K]`` the confidence head's logits z, if there is one.
+            probs: ``[B, K, S]`` each slot's q. Only its largest value counts.
+            sampler: What q was made with. Between two fits, their weights are interpolated.
+        """
+        # A tight filter pushes q's peak to 1, whatever the drafter thinks.
+        top_k, top_p = (0, 1) if sampler.greedy else (sampler.top_k or 0, sampler.top_p or 1)
+        if not self.fits or 0 < top_k < 5 or top_p < 0.6:
+            return self.apply(head, probs.shape[:2])
+        key = sampler.temperature, probs.shape[1], probs.device
+        if key not in self._memo:
+            self._memo[key] = self._weights(key[0])[:, : key[1]].to(probs.device).unbind()
+        by_head, by_peak, bias = self._memo[key]
+        peaks = probs.amax(-1) * math.sqrt(top_p)  # the filter kept from top_p to all of the mass
+        logits = bias.addcmul(by_peak, sharpness(peaks))
+        return logits if head is None else logits.addcmul_(by_head, head.to(probs.device))
+
+    def _weights(self, temperature: float) -> Tensor:
+        """``[3, K]`` the weights of z, of the sharpness and of 1."""
+        known = [fit.temperature for fit in self.fits]
+        shares = [np.interp(temperature, known, one_hot) for one_hot in np.eye(len(known))]
+        weights = np.tensordot(shares, [[f.head, f.peak, f.bias] for f in self.fits], 1)
+        return torch.tensor(weights, dtype=torch.float32)
+
+    @cached_property
+    def _memo(self) -> dict[Any, Any]:
+        """What every round would otherwise work out again."""
+        return {}
 
 
 def survived(accepted: Tensor, block_size: int) -> Tensor:

@@ -17,7 +17,7 @@ from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.replay import Replay
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.evaluation.compare import compare
-from dspark_mini.evaluation.confidence import fit_calibration, record_rounds
+from dspark_mini.evaluation.confidence import fit_calibration, record_temperatures
 from dspark_mini.evaluation.frontier import mixed
 from dspark_mini.model.target import Target
 from dspark_mini.progress import progress_bar, say
@@ -53,7 +53,7 @@ MAX_EPOCHS = 6  #: When the prompts or the disk run out, spare time goes into up
 DATA_SHARE = 0.25  #: The least of the budget that goes to data, however slow training seems.
 CLOSING_SHARE = 0.09  #: What is kept for the lookup head, scoring and calibration.
 #: The fewest and the most prompts for each of those.
-LOOKUP_PROMPTS, SCORED_PROMPTS, CALIBRATION_PROMPTS = (16, 400), (6, 96), (6, 36)
+LOOKUP_PROMPTS, SCORED_PROMPTS, CALIBRATION_PROMPTS = (16, 400), (6, 96), (6, 24)
 HELD_OUT_TOKENS = 128
 
 
@@ -265,10 +265,10 @@ class _Preparation:
             share = (deadline - start) / (len(drafters) - place)
             count = _within(share / each, CALIBRATION_PROMPTS)
             prompts = mixed(shipped_prompts("validation"), count)
-            rounds = record_rounds(drafter, prompts, HELD_OUT_TOKENS)
+            rounds = record_temperatures(drafter, prompts, HELD_OUT_TOKENS)
             file = CALIBRATION if name == kind else LOOKUP_CALIBRATION
-            note = {"rounds": len(rounds.accepted)}
-            save_calibration(fit_calibration(rounds), self.folders[kind], note, file)
+            note = {"rounds": sum(len(part.accepted) for part in rounds)}
+            save_calibration(fit_calibration(*rounds), self.folders[kind], note, file)
             each = max(1e-6, time.monotonic() - start) / count
             if name == kind:
                 self.folders[kind].rename(self.root / kind)

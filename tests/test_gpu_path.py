@@ -1,5 +1,7 @@
 """What a GPU needs of a round, rehearsed on a CPU: few reads, and few shapes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from dspark_mini import DSparkError, Engine, load_drafter
-from dspark_mini.calibration import Calibration
+from dspark_mini.calibration import Calibration, Fit
 from dspark_mini.decode import begin
 from dspark_mini.sampling import Sampler
 
@@ -30,7 +32,8 @@ DRAFTERS = [None, "ngram", "dflash", "dspark_markov", "dspark_rnn", "eagle3"]
 def tiny_drafter(name, tiny):
     if name in (None, "ngram"):
         return name and load_drafter(name, tiny)
-    return load_drafter(PARITY / name, tiny).calibrated(Calibration.guessed(5))
+    calibration = replace(Calibration.guessed(5), fits=[Fit(0.7, *[[0.5] * 5] * 3)])
+    return load_drafter(PARITY / name, tiny).calibrated(calibration)
 
 
 class Reads(TorchFunctionMode):

@@ -20,12 +20,17 @@ def calibrate(
     per_domain: options.PerDomain = None,
     replace: Annotated[bool, Option("--replace", help="Replace a stored calibration.")] = False,
 ) -> None:
-    """Fit STS on held-out prompts, store it with the drafter, and score it on others."""
+    """Fit a calibration on held-out prompts, store it with the drafter, and score it on others."""
     from dspark_mini.drafters.checkpoint import CALIBRATION, save_calibration
     from dspark_mini.drafters.finding import drafter_folder, fitted_file, folder_to_fit
     from dspark_mini.drafters.loading import load_uncalibrated, split_lookup
     from dspark_mini.drafters.lookup_file import LOOKUP_CALIBRATION
-    from dspark_mini.evaluation.confidence import before_and_after, fit_calibration, record_rounds
+    from dspark_mini.evaluation.confidence import (
+        before_and_after,
+        fit_calibration,
+        record_rounds,
+        record_temperatures,
+    )
     from dspark_mini.prompts import first_per_domain, shipped_prompts
 
     if name == "ngram":
@@ -45,10 +50,11 @@ def calibrate(
 
     settings = vars(sampling)
     other: dict[str, Any] = settings | {"seed": sampling.seed + 1}
-    fitting = record_rounds(drafter, to_fit, **settings, progress=True)
+    fitting = record_temperatures(drafter, to_fit, **settings, progress=True)
     scoring = record_rounds(drafter, to_score, **other, progress=True)
-    calibration = fit_calibration(fitting)
-    save_calibration(calibration, out, settings | {"rounds": len(fitting.accepted)}, file)
+    calibration = fit_calibration(*fitting)
+    counts = {"rounds": sum(len(rounds.accepted) for rounds in fitting)}
+    save_calibration(calibration, out, settings | counts, file)
     typer.echo(f"Saved to {out / file}", err=True)
     table = before_and_after(scoring, calibration)
     report(

@@ -10,7 +10,7 @@ from dspark_mini.cli import options
 from dspark_mini.cli.inputs import held_out
 from dspark_mini.errors import DSparkError
 
-CALIBRATION_PROMPTS = 60
+CALIBRATION_PROMPTS = 36
 
 
 def fit_lookup(
@@ -28,7 +28,7 @@ def fit_lookup(
     from dspark_mini.drafters.finding import drafter_folder, fitted_file, folder_to_fit
     from dspark_mini.drafters.loading import split_lookup
     from dspark_mini.drafters.lookup_file import LOOKUP, LOOKUP_CALIBRATION, save_lookup
-    from dspark_mini.evaluation.confidence import fit_calibration, record_rounds
+    from dspark_mini.evaluation.confidence import fit_calibration, record_temperatures
     from dspark_mini.evaluation.frontier import mixed
     from dspark_mini.prompts import read_prompt_files, shipped_prompts
     from dspark_mini.training.lookup import fit_lookup
@@ -48,9 +48,9 @@ def fit_lookup(
     drafter = fit_lookup(
         base, gather_responses(target, prompts, progress=True), seed=seed, progress=True
     )
-    rounds = record_rounds(drafter, prompts[:CALIBRATION_PROMPTS], seed=seed, progress=True)
-    record = {"rounds": len(rounds.accepted), "seed": seed}
-    save_calibration(fit_calibration(rounds), out, record, LOOKUP_CALIBRATION)
+    rounds = record_temperatures(drafter, prompts[:CALIBRATION_PROMPTS], seed=seed, progress=True)
+    record = {"rounds": sum(len(r.accepted) for r in rounds), "seed": seed}
+    save_calibration(fit_calibration(*rounds), out, record, LOOKUP_CALIBRATION)
     save_lookup(drafter, out / LOOKUP, {"responses": len(prompts), "seed": seed})
     name = name.rstrip("/\\") if name.strip("./\\") else str(folder.resolve())
     both = ["--target", target.name, "--drafter", name, "--drafter", f"{name}-lookup"]

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_mini.calibration import Calibration
+from dspark_mini.calibration import Calibration, Fit
 from dspark_mini.drafters import speculators
 from dspark_mini.drafters.config import AUTOREGRESSIVE, PARALLEL, DraftConfig
 from dspark_mini.drafters.deepspec import Export, fits_target, from_deepspec, to_deepspec
@@ -47,7 +47,7 @@ EXPORTS: dict[str, Callable[[DrafterWeights, DraftConfig], Export]] = {
     "sglang": partial(to_deepspec, sglang=True),
     "speculators": speculators.to_speculators,
 }
-CALIBRATION, CALIBRATION_FORMAT = "calibration.json", 1
+CALIBRATION, CALIBRATION_FORMAT = "calibration.json", 2
 
 #: Takes one of the library's models. Returns it with parts of your own, or a model of your own.
 Build = Callable[[Any], DrafterWeights]
@@ -258,8 +258,10 @@ def load_calibration(folder: Path, file: str = CALIBRATION) -> Calibration | Non
         return None
     try:
         record = read_json(path)
-        if record["format"] != CALIBRATION_FORMAT:
+        if record["format"] not in (1, CALIBRATION_FORMAT):
             raise DSparkError(f"It has format {record['format']}, from a newer release.")
-        return Calibration(**record["calibration"])
+        fields = {**record["calibration"]}
+        fits = [Fit(**fit) for fit in fields.pop("fits")] if record["format"] > 1 else []
+        return Calibration(**fields, fits=fits)
     except (DSparkError, KeyError, TypeError) as error:
         raise DSparkError(f"Cannot use {path}: {error} Run `dspark calibrate --replace`.") from None

@@ -137,7 +137,9 @@ class RunningBatch:
             sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
             draft = drafter.draft(self.draft_cache, sequences, self.sampler)
             if drafter.calibration is not None:
-                logits = drafter.calibration.apply(draft.confidence_logits, draft.tokens.shape)
+                logits = drafter.calibration.logits(
+                    draft.confidence_logits, draft.probs, self.sampler
+                )
                 draft = replace(draft, confidence_logits=logits)
             draft = draft.fetched(self.sampler)
             step.draft_seconds = time.perf_counter() - drafting
