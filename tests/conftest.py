@@ -1,3 +1,4 @@
+import math
 import os
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("DSPARK_TARGET", "qwen3-mini")
     monkeypatch.setattr(profile, "SWEEPS", 1)
     monkeypatch.setattr(profile, "BATCH_SIZES", (1, 4))
+    monkeypatch.setattr(profile, "processor_share", lambda device: 1)  # tests run side by side
+    monkeypatch.setattr(profile, "MOST_SCATTER", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -30,14 +30,15 @@ def test_drafters_calibrations_and_cost_tables(tiny, monkeypatch, release, kind)
     draft = drafter.draft(cache, {0: CONTEXT}, Sampler(1, seed=0))
     assert draft.tokens[0].tolist() == expected["tokens"]
     assert draft.probs[0].tolist() == [pytest.approx(q, abs=1e-4) for q in expected["probs"]]
-    confidence = drafter.calibration.apply(draft.confidence_logits, (1, 3)).sigmoid()
-    assert confidence[0].tolist() == pytest.approx(expected["confidence"], abs=1e-4)
+    logits = drafter.calibration.logits(draft.confidence_logits, draft.probs, Sampler(1))
+    assert logits[0].sigmoid().tolist() == pytest.approx(expected["confidence"], abs=1e-4)
 
+    old = [profile.read_table(path) for path in home().glob("costs/*.json")]
+    times = [[costs.seconds(n, 3, n) for n in (1, 2, 5)] for costs in old]
+    assert pytest.approx(expected["seconds"]) in times
+    # They timed other code, so the scheduler does not go by them.
     monkeypatch.setattr(profile, "describe_hardware", lambda device: "a fixture")
-    costs = profile.cost_table(tiny, drafter)
-    assert [costs.seconds(n, 3, n) for n in (1, 2, 5)] == pytest.approx(expected["seconds"])
-    remeasured = profile.cost_table(tiny, drafter, remeasure=True)
-    assert profile.cost_table(tiny, drafter) == remeasured != costs
+    assert profile.cost_table(tiny, drafter) not in old
 
 
 def test_a_plan_is_followed_unless_its_format_is_unknown(tiny, monkeypatch):

@@ -1,5 +1,8 @@
 """The schedulers that have names, set up for a target and a drafter."""
 
+from copy import copy
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -10,6 +13,7 @@ from dspark_mini.errors import DSparkError
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.asynchronous import AsyncScheduler
+from dspark_mini.scheduling.costs import Costs, CostTable
 from dspark_mini.scheduling.early_exit import EarlyExit
 from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler
@@ -59,4 +63,25 @@ def make_scheduler(
         return PrefixScheduler(costs)
     if choice == "online":
         return OnlineScheduler(costs, np.array(calibration.typical))
+    return default_scheduler(costs, calibration)
+
+
+def default_scheduler(costs: Costs, calibration: Calibration) -> EarlyExit:
+    """Algorithm 1 with draft-side early exit."""
     return EarlyExit(PrefixScheduler(costs), costs, np.array(calibration.typical))
+
+
+def for_sampler(scheduler: Any, sampler: Sampler) -> Scheduler:
+    """A scheduler of the library's, told that a filter makes each token of a pass dearer.
+
+    Top-p alone sorts the whole vocabulary, which on a CPU can cost more than the token's pass.
+    """
+    name = "top_k" if sampler.top_k else "top_p" if sampler.top_p else None
+    ours = type(scheduler) in (EarlyExit, PrefixScheduler, AsyncScheduler)
+    if not (name and ours and isinstance(scheduler.costs, CostTable)) or sampler.greedy:
+        return scheduler
+    twin = copy(scheduler)
+    twin.costs = scheduler.costs.filtered(name)
+    if isinstance(twin, EarlyExit):
+        twin.scheduler = for_sampler(twin.scheduler, sampler)
+    return twin

@@ -10,7 +10,7 @@ from dspark_mini.completion import Completion
 from dspark_mini.decode import AnyPrompt, begin, finish
 from dspark_mini.drafters.protocol import Drafter, checked_drafter
 from dspark_mini.engine.batch import Request, RunningBatch
-from dspark_mini.engine.defaults import make_scheduler
+from dspark_mini.engine.defaults import for_sampler, make_scheduler
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model.graphs import power_of_two
 from dspark_mini.model.target import Target
@@ -147,12 +147,13 @@ class Engine:
             capacity = max(512, power_of_two(capacity))
         rows = self._affordable_rows(sorted(sizes, reverse=True)[: self.max_batch], capacity)
 
+        scheduler = for_sampler(self.scheduler, sampler)
         spare, self._spare = self._spare, None
         if spare and spare.rows == rows and spare.cache.capacity == capacity:
-            spare.restart(self.scheduler, sampler)
+            spare.restart(scheduler, sampler)
             return spare
         batch = RunningBatch(
-            self.target, self.drafter, self.scheduler, sampler, rows, capacity, self.verifier
+            self.target, self.drafter, scheduler, sampler, rows, capacity, self.verifier
         )
         if self.graphs:
             batch.use_graphs()

@@ -1,60 +1,90 @@
-"""Measuring what rounds cost on this machine, and remembering it."""
+"""Measuring what rounds cost on this machine, and remembering it if it can be trusted."""
 
-import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
-from dspark_mini.engine.batch import RunningBatch, Step
+from dspark_mini.engine.stopwatch import Stopwatch, processor_share
 from dspark_mini.errors import DSparkError
+from dspark_mini.model import kernels
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.target import Target
 from dspark_mini.progress import say
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.costs import CostTable
+from dspark_mini.scheduling.fitting import fit_table
 from dspark_mini.storage import caching, digest, home, read_json, require_room, write_json
 
-FORMAT = 1
-SECONDS = 13  #: Profiling starts nothing that it expects to end later than this.
-SWEEPS = 5
+FORMAT = 2
+SECONDS = 10  #: Profiling leaves out batch sizes and sweeps that would take it beyond this.
+SWEEPS = 4  #: The most times that each point is timed after its warm-up.
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
-CONTEXT = 160  #: Tokens already in each request.
-PROMPT = 64  #: Tokens in the prompt whose prefill is timed.
+FILTERS: dict[str, dict[str, Any]] = {"top_k": {"top_k": 20}, "top_p": {"top_p": 0.9}}
+LEAST_SHARE = 0.85  #: With less of the processor than this, a profile counts as disturbed.
+MOST_SCATTER = 0.1  #: So it does if the typical point is further from its repeat, or from the line.
 
-_unsaved: dict[Path, CostTable] = {}  # what a full or read-only DSPARK_HOME could not take
+_unsaved: dict[Path, CostTable] = {}  # what was disturbed, or what DSPARK_HOME could not take
+
+
+class Profile(NamedTuple):
+    """A new cost table, and why it cannot be trusted, or ``""`` if it can."""
+
+    table: CostTable
+    doubt: str
 
 
 def cost_table(
     target: Target, drafter: Drafter, remeasure: bool = False, graphs: bool = False
 ) -> CostTable:
-    """The saved table for this hardware, target, drafter and precision, measured if need be."""
-    identity = _identity(target, drafter, graphs, fresh=remeasure)
-    path = _path(identity)
+    """The saved table for this hardware, target, drafter and precision, measured if need be.
+
+    A disturbed measurement serves this process and is not saved. With ``remeasure`` it is an error.
+    """
+    path = table_path(target, drafter, graphs)
     if remeasure:
-        require_room(path.parent)
-    if remeasure or not path.exists():
-        if remeasure or path not in _unsaved:
-            if not remeasure:
-                say("Timing this machine for the scheduler: once, up to 15 s.")
-            _unsaved[path] = profile(target, drafter, graphs=graphs)
-        table = _unsaved[path]
-        with nullcontext() if remeasure else caching():
-            write_json(path, {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
-            del _unsaved[path]
-        return table
+        return replace_table(target, drafter, graphs)
+    if path.exists():
+        return read_table(path, _identity(target, drafter, graphs))
+    if path not in _unsaved:
+        say(f"Timing this machine for the scheduler: once, for about {SECONDS} s at most.")
+        table, doubt = profile(target, drafter, graphs=graphs)
+        _unsaved[path] = table
+        if doubt:
+            say(f"The timing was disturbed, so it is not kept: {doubt}. See `dspark profile`.")
+        else:
+            with caching():
+                _save(table, _identity(target, drafter, graphs))
+                return _unsaved.pop(path)
+    return _unsaved[path]
+
+
+def replace_table(
+    target: Target, drafter: Drafter, graphs: bool = False, even_if_busy: bool = False
+) -> CostTable:
+    """Measure again and save, unless the measurement was disturbed."""
+    require_room(home() / "costs")
+    table, doubt = profile(target, drafter, graphs=graphs)
+    if doubt and not even_if_busy:
+        raise DSparkError(
+            f"The timing was disturbed, so nothing was saved: {doubt}. Try again on an idle "
+            "machine or, if it is always this busy, run `dspark profile --even-if-busy`."
+        )
+    _save(table, _identity(target, drafter, graphs))
+    return table
+
+
+def read_table(path: Path, identity: dict[str, Any] | None = None) -> CostTable:
+    """The table in a file of any release. Given an ``identity``, it must have been made for it."""
     try:
         saved = read_json(path)
-        if saved["format"] != FORMAT:
+        if saved["format"] not in (1, FORMAT):
             raise DSparkError(f"It has format {saved['format']}, from a newer release.")
-        if saved["measured_on"] != identity:
+        if identity not in (None, saved["measured_on"]):
             raise DSparkError(f"It was measured on {saved['measured_on']}, not on {identity}.")
         return CostTable(**saved["table"])
     except (ValueError, KeyError, TypeError) as error:
@@ -72,111 +102,128 @@ def _path(identity: dict[str, Any]) -> Path:
     return home() / "costs" / f"{digest(identity)}.json"
 
 
-def _identity(
-    target: Target, drafter: Drafter, graphs: bool, fresh: bool = False
-) -> dict[str, Any]:
-    """All that the time depends on. A drafter's shape matters, and its values do not."""
-    identity = {
+def _save(table: CostTable, identity: dict[str, Any]) -> None:
+    write_json(_path(identity), {"format": FORMAT, "measured_on": identity, "table": asdict(table)})
+
+
+def _identity(target: Target, drafter: Drafter, graphs: bool) -> dict[str, Any]:
+    """All that the time depends on. A drafter's shape matters, and its values do not.
+
+    Tables of format 1 timed other code. They do not name their attention, so none matches.
+    """
+    return {
         "hardware": describe_hardware(target.device) + ", graphs" * graphs,
+        "attention": "padded" if _pads(target, graphs) else "kernel",
         "dtype": dtype_name(target.dtype),
         "target": target.identity,
         "drafter": digest([type(drafter).__name__, drafter.block_size, drafter.shapes()]),
     }
-    older = identity | {"target": target.fingerprint}  # as releases up to 0.2 saved it
-    only_older = _path(older).exists() and not _path(identity).exists()
-    return older if only_older and not fresh else identity
+
+
+def _pads(target: Target, graphs: bool) -> bool:
+    return graphs or not kernels.usable(target.device, target.dtype)
 
 
 def profile(
     target: Target, drafter: Drafter, seconds: float = SECONDS, graphs: bool = False
-) -> CostTable:
-    """Time real rounds of the engine over a grid of batch sizes and lengths.
+) -> Profile:
+    """Time real rounds of the engine over a grid of batch sizes and lengths, and fit a table.
 
     The grid is swept several times and each point keeps its best time, since a disturbance only
-    ever adds time and seldom hits the same point twice. On a slow machine, large batches are left
-    out to leave time for that.
+    ever adds time and seldom hits the same point twice. The first run of a point loads or builds
+    its kernels, so the size of the grid is decided on the second.
     """
-    start, bench, took = time.perf_counter(), _Bench(target, drafter, graphs), 0.0
-    sizes: list[int] = []
-    for size in BATCH_SIZES:
-        if sizes and time.perf_counter() - start + 2 * took > seconds / 4:
+    grid = _Grid(Stopwatch(target, drafter, graphs), _pads(target, graphs))
+    grid.time(("even", 1, 1))  # compiling, or starting CUDA, is not charged to the budget
+    deadline, shares = time.perf_counter() + seconds, [processor_share(target.device)]
+    took = 0.0
+    for count, size in enumerate(BATCH_SIZES):
+        if count > 1 and grid.sweep_seconds() + 2 * took > seconds / 4:
             break
-        took = bench.measure(size)
-        sizes.append(size)
-    sweep = time.perf_counter() - start
-    for _ in range(SWEEPS - 1):
-        if time.perf_counter() - start + sweep > seconds:
+        took = grid.add(size)
+    for sweep in range(SWEEPS - 1):
+        shares.append(processor_share(target.device))
+        if sweep and time.perf_counter() + grid.sweep_seconds() > deadline:
             break
-        sweep = sum(bench.measure(size) for size in sizes)
-
-    def rising(part: str, lengths: list[int]) -> list[list[float]]:
-        """More work is never faster, so a point that is slower than a later one was disturbed."""
-        times = np.array([[bench.best[part, size, n] for n in lengths] for size in sizes])
-        return np.minimum.accumulate(times[:, ::-1], 1)[:, ::-1].tolist()
-
-    draft, verify = rising("draft", bench.lengths[1:]), rising("verify", bench.lengths)
-    ragged = [
-        min(bench.best["ragged", n, 0], row[-1]) for n, row in zip(sizes, verify, strict=True)
-    ]
-    ragged[0] = verify[0][-1]  # a single request is never padded
-    return CostTable(
-        sizes, bench.lengths, draft, verify, ragged, bench.best["prefill", 1, 0] / PROMPT
-    )
+        for key in list(grid.runs):
+            grid.time(key)
+    table = grid.table()
+    if (share := np.median(shares)) < LEAST_SHARE:
+        return Profile(table, f"this process got {share:.0%} of the processor")
+    if (scatter := grid.scatter(table)) > MOST_SCATTER:
+        return Profile(table, f"its times disagree by {scatter:.0%}")
+    return Profile(table, "")
 
 
-@dataclass
-class _Scripted:
-    """A scheduler that does as it is told."""
-
-    lengths: list[int]
-
-    def slots(self, requests: int, block_size: int) -> int:
-        return max(self.lengths)
-
-    def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> list[int]:
-        return self.lengths
+#: ``"even"``, ``"ragged"`` or a filter's name; the requests; and the longest draft.
+_Key = tuple[str, int, int]
 
 
-class _Bench:
-    """Runs single rounds on made-up requests, and keeps the best time of each kind."""
+class _Grid:
+    """The rounds that have been timed: for each, every run's seconds of drafting and of all."""
 
-    def __init__(self, target: Target, drafter: Drafter, graphs: bool) -> None:
-        self.target, self.drafter, block_size = target, drafter, drafter.block_size
-        self.graphs = graphs
-        self.batches: dict[int, RunningBatch] = {}
-        self.lengths = sorted({n for n in (0, 1, 2, 3, 5, 7, 11) if n < block_size} | {block_size})
-        self.best: dict[tuple[str, int, int], float] = defaultdict(lambda: math.inf)
+    def __init__(self, stopwatch: Stopwatch, pads: bool) -> None:
+        self.stopwatch, self.pads, self.block_size = stopwatch, pads, stopwatch.drafter.block_size
+        self.runs: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
 
-    def measure(self, size: int) -> float:
-        """Time every length at one batch size, and return how long that took."""
-        start, sampler = time.perf_counter(), Sampler(seed=size, device=self.target.device)
-        block_size = self.drafter.block_size
-        capacity = CONTEXT + block_size + 1
-        batch = self.batches.get(size) or RunningBatch(
-            self.target, self.drafter, _Scripted([]), sampler, size, capacity
+    def time(self, key: _Key) -> None:
+        """Run a point once more."""
+        kind, size, length = key
+        lengths = [length] + [0 if kind == "ragged" else length] * (size - 1)
+        sampler = Sampler(seed=0, device=self.stopwatch.target.device, **FILTERS.get(kind, {}))
+        step = self.stopwatch.round(lengths, sampler)
+        self.runs[key].append((step.draft_seconds, step.seconds))
+
+    def add(self, size: int) -> float:
+        """Warm up and time the points of one batch size. Returns what they add to a sweep."""
+        before, block = self.sweep_seconds(), self.block_size
+
+        def seconds(*key: Any) -> float:
+            self.time(key)
+            self.time(key)
+            return self.best(key)
+
+        usual = (0, 1, 2, 3, 5, 7) if size == 1 else (0, 1, 3, 7)  # one request matters most
+        for length in sorted({n for n in usual if n < block} | {block}):
+            if seconds("even", size, length) > 5 * self.best(("even", 1, 0)) and length:
+                break  # the machine is saturated, and the line goes straight on
+        if self.pads and size > 1:
+            seconds("ragged", size, block)
+        if size == 4:
+            for name in FILTERS:
+                seconds(name, size, min(3, block))
+        return self.sweep_seconds() - before
+
+    def best(self, key: _Key) -> float:
+        """The seconds of a point's fastest run."""
+        return min(whole for _, whole in self.runs[key])
+
+    def sweep_seconds(self) -> float:
+        """How long it takes to run every point once."""
+        return sum(map(self.best, self.runs))
+
+    def table(self) -> CostTable:
+        """The line through the best times."""
+        draft = {key: min(drafting for drafting, _ in runs) for key, runs in self.runs.items()}
+        rest = {key: min(whole - part for part, whole in runs) for key, runs in self.runs.items()}
+        table = fit_table(
+            {(r, n): t for (kind, r, n), t in draft.items() if kind == "even" and n},
+            {(r, n): t for (kind, r, n), t in rest.items() if kind == "even"},
+            self.block_size,
+            min(self.stopwatch.prefill() for _ in range(3)),
+            {r: t for (kind, r, _), t in rest.items() if kind == "ragged"},
         )
-        if self.graphs and size not in self.batches:  # keep it, so that later sweeps only replay
-            self.batches[size] = batch
-            batch.use_graphs()
+        for kind, r, n in [key for key in self.runs if key[0] in FILTERS]:
+            extra = self.best((kind, r, n)) - float(table.seconds(r, n, r * n))
+            if extra > 0.1 * self.best((kind, r, n)):  # any less may be noise
+                table.filters[kind] = extra / (r * (n + 1))
+        return table
 
-        def keep(part: str, length: int, seconds: float) -> None:
-            self.best[part, size, length] = min(self.best[part, size, length], seconds)
-
-        if size == 1:
-            batch.running, batch.cache.lengths = {}, [0]
-            keep("prefill", 0, batch.admit([(0, Completion([0] * PROMPT, 1, ()))]).seconds)
-        step = self._round(batch, [block_size] + [0] * (size - 1))
-        keep("ragged", 0, step.seconds - step.draft_seconds)
-        for length in self.lengths * max(1, 3 // size):  # one request is cheap, and matters most
-            step = self._round(batch, [length] * size)
-            keep("draft", length, step.draft_seconds)
-            keep("verify", length, step.seconds - step.draft_seconds)
-        return time.perf_counter() - start
-
-    def _round(self, batch: RunningBatch, lengths: list[int]) -> Step:
-        batch.scheduler, batch.cache.lengths = _Scripted(lengths), [CONTEXT] * len(lengths)
-        batch.running = {
-            row: (row, Completion([0] * CONTEXT, 99, (), token_ids=[0]))
-            for row in range(len(lengths))
-        }
-        return batch.step()
+    def scatter(self, table: CostTable) -> float:
+        """How far the median point's best run is from its next best or, if more, from the line."""
+        even = {key: sorted(t for _, t in runs) for key, runs in self.runs.items() if "even" in key}
+        gaps = [
+            (second / best - 1, abs(table.seconds(r, n, r * n) / best - 1))
+            for (_, r, n), (best, second, *_) in even.items()
+        ]
+        return float(np.median(gaps, 0).max())

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,25 +41,28 @@ class Curve:
 
 @dataclass(frozen=True)
 class CostTable:
-    """Seconds measured at a few batch sizes, and joined by straight lines.
+    """Seconds at a few batch sizes, and joined by straight lines.
 
     Drafting and attention cost more with more requests, so the token count alone is not enough.
 
     Attributes:
         requests: The batch sizes measured, rising from 1. Beyond them, the last line goes on.
-        lengths: The numbers of guesses per request measured, rising from 0 to the block size.
+        lengths: Numbers of guesses per request, rising from 0 to the block size.
         draft: For each batch size, the time to draft each length but 0.
         verify: For each batch size, the rest of the round when all requests have each length.
         ragged: For each batch size, the same when one request has a full block and the rest none.
+            It is ``None`` where attention does not pad, since only the number of tokens counts.
         prefill: The time per token of reading a prompt.
+        filters: What ``"top_k"``, and ``"top_p"`` without it, add for each token of a pass.
     """
 
     requests: list[int]
     lengths: list[int]
     draft: list[list[float]]
     verify: list[list[float]]
-    ragged: list[float]
+    ragged: list[float] | None
     prefill: float
+    filters: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, axis, start in [("requests", self.requests, 1), ("lengths", self.lengths, 0)]:
@@ -71,25 +75,41 @@ class CostTable:
         rows, columns = len(self.requests), len(self.lengths)
         _require_positive("draft times", self.draft, (rows, columns - 1))
         _require_positive("verify times", self.verify, (rows, columns))
-        _require_positive("ragged times", self.ragged, (rows,))
+        if self.ragged is not None:
+            _require_positive("ragged times", self.ragged, (rows,))
+        for extra in dict(self.filters).values():
+            _require_positive("filter times", extra, ())
         _require_positive("prefill time", self.prefill, ())
 
     def seconds(self, requests: int, slots: int, guesses: ArrayLike) -> np.ndarray:
         """The time to draft ``slots`` guesses for each request and verify ``guesses`` in all."""
-        block_size = self.lengths[-1]
+        if (requests, slots) not in self._curves:  # every round asks
+            self._curves[requests, slots] = self._curve(requests, slots)
+        return np.interp(guesses, *self._curves[requests, slots])
+
+    def filtered(self, name: str) -> "CostTable":
+        """The table for sampling with one of its ``filters``."""
+        extra, sizes = self.filters.get(name, 0), np.array(self.requests)
+        verify = self.verify + extra * np.outer(sizes, np.add(self.lengths, 1))
+        ragged = self.ragged and (self.ragged + extra * (sizes + self.lengths[-1])).tolist()
+        return replace(self, verify=verify.tolist(), ragged=ragged, filters={})
+
+    @cached_property
+    def _curves(self) -> dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    def _curve(self, requests: int, slots: int) -> tuple[np.ndarray, np.ndarray]:
+        """A few numbers of guesses, and the time of a round with each."""
+        block_size, lengths = self.lengths[-1], np.array(self.lengths, dtype=float)
         if slots > block_size:
             raise DSparkError(f"The cost table is for blocks of {block_size}, not {slots}.")
-        verify, mean_length = self._at(self.verify, requests), np.asarray(guesses) / requests
-        drafting = np.interp(slots, self.lengths, [0, *self._at(self.draft, requests)])
-        # Attention pads every request to the longest. The ragged time says what that costs.
-        unpadded = np.interp(block_size / requests, self.lengths, verify)
-        gap = block_size * (1 - 1 / requests) or 1
-        padding = max(0, self._at(self.ragged, requests) - unpadded) / gap
-        return (
-            drafting
-            + np.interp(mean_length, self.lengths, verify)
-            + padding * (slots - mean_length)
-        )
+        verify = self._at(self.verify, requests)
+        times = np.interp(slots, lengths, [0, *self._at(self.draft, requests)]) + np.array(verify)
+        if self.ragged is not None:  # every request is padded to the longest
+            unpadded = np.interp(block_size / requests, lengths, verify)
+            gap = block_size * (1 - 1 / requests) or 1
+            times += max(0, self._at(self.ragged, requests) - unpadded) / gap * (slots - lengths)
+        return requests * lengths, times
 
     def _at(self, table: list[Any], requests: int) -> Any:
         """The row for a batch size, which need not be one of those measured."""

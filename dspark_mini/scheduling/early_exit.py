@@ -11,9 +11,6 @@ MEMORY = 128  #: Survival values remembered for each slot.
 PER_ROUND = 8  #: The most that one round replaces, so that the memory spans many rounds.
 PLAN_EVERY = 16  #: Rounds between plans, while the batch size stays the same.
 PROBE_EVERY = 64  #: Rounds between full drafts, which show whether the text has become easier.
-#: Plans count on only this share of each survival. Heads are a little optimistic, and so is a table
-#: beyond its largest batch, so a draft that only just seems to pay usually loses.
-CAUTION = 0.85
 
 
 def best_slots(survival: np.ndarray, requests: int, costs: Costs) -> int:
@@ -53,7 +50,7 @@ class EarlyExit:
         if self.rounds % PLAN_EVERY == 0:
             self.plans.clear()
         if requests not in self.plans:
-            self.plans[requests] = best_slots(CAUTION * self.recent, requests, self.costs)
+            self.plans[requests] = best_slots(self.recent, requests, self.costs)
         return block_size if self.rounds % PROBE_EVERY == 0 else self.plans[requests]
 
     def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> Sequence[int]:
