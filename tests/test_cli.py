@@ -16,7 +16,7 @@ from dspark_mini.cli import app, main
 from dspark_mini.drafters.loading import drafter_folder
 from dspark_mini.errors import printable
 from dspark_mini.prompts import Prompt, shipped_prompts
-from dspark_mini.storage import DATA
+from dspark_mini.storage import DATA, home
 
 MINI = ["--target", "qwen3-mini", "--dtype", "float32", "--device", "cpu"]
 FURTHER = ["--start-from", "dspark", "--out", "unused", *MINI]
@@ -140,9 +140,44 @@ def test_profile_and_load():
         assert all((row.get("simulated", 0) > 0) == ("--simulate" in arrivals) for row in rows)
 
 
+def test_load_compares_drafters_tables_and_baselines_on_the_same_text(mini):
+    run("profile")
+    [table] = map(str, home().glob("costs/*.json"))
+    policies = [x for p in ("plain", "best", table, "transformers") for x in ("--policy", p)]
+    sizes = ["--concurrency", 2, "--requests", 3, "--max-new-tokens", 8, "--drafter", "dspark"]
+    rows = pd.DataFrame(json.loads(run("load", *policies, *sizes, "--drafter", "ngram", "--json").stdout))
+    assert list(rows.drafter) == ["dspark"] * 4 + ["ngram", "dspark"]
+    assert list(rows.policy[[0, 3, 4, 5]]) == ["plain", table, "default", "transformers"]
+    ours, speeds = rows[:5], rows.throughput
+    assert list(ours.against_plain) == pytest.approx(list(speeds[:5] / speeds[0]))
+    assert list(ours.against_transformers) == pytest.approx(list(speeds[:5] / speeds[5]))
+    assert list(ours.against_fixed[:4]) == pytest.approx(list(speeds[:4] / speeds[:3].max()))
+    assert (ours.requests_per_round == 2).all() and (ours.low < ours.high).all()
+
+
+@pytest.mark.parametrize(
+    "work, cases",
+    [
+        ("ragged", ["even", "ragged"] * 2),
+        ("long-prompt", ["apart", "together"] * 2),
+        ("first-token", ["first token"]),
+    ],
+)
+def test_bench_times_each_overhead(work, cases, monkeypatch):
+    monkeypatch.setattr("dspark_mini.cli.bench.LONG_PROMPT", 200)
+    sizes = ["--requests", 3, "--repeats", 1, "--max-new-tokens", 3]
+    drafter = ["--drafter", "ngram"] * (work != "ragged")
+    rows = json.loads(run("bench", "--work", work, *drafter, *sizes, "--json").stdout)
+    assert [row["case"] for row in rows] == cases
+    if work != "first-token":
+        assert rows[1]["ratio"] == pytest.approx(rows[1]["ms"] / rows[0]["ms"])
+
+
 def test_bench_reports_every_contestant_and_splits_a_round():
     command = ["bench", "--per-domain", 1, "--max-new-tokens", 6, "--requests", 2, "--repeats", 1]
-    table = pd.DataFrame(json.loads(run(*command, "--json").stdout))
+    table = pd.DataFrame(json.loads(run(*command, "--thin", 2, "--json").stdout))
+    assert list(table.runs) == [2, 3, 3, 3, 3, 1, 1, 1]
+    assert table.against_transformers[:2].max() == table.speedup_low[2] == 1
     theirs = {1: ["transformers", "transformers, prompt lookup"], 2: ["transformers, batched"]}
     assert table.groupby("requests").decoder.agg(list).to_dict() == {
         1: [*theirs[1], "plain", "dspark, whole block", "dspark, scheduled"],
@@ -189,6 +224,10 @@ def test_eval_prints_the_papers_figure_for_its_benchmarks(tmp_path):
         (["generate", "Hi", "--raw", "--system", "Be brief."], "--system needs"),
         (["generate", "Hi", "--drafter", "none", "--scheduler", "async"], "--scheduler needs"),
         (["bench", "--requests", "0", "--repeats", "2"], "--repeats"),
+        (["bench", "--work", "ragged", "--thin", "2"], "do not apply to ragged"),
+        (["bench", "--work", "long-prompt", "--requests", "1"], "--requests of 2"),
+        (["load", "--policy", "fastest"], "A policy is.*not 'fastest'"),
+        (["load", "--policy", "absent.json"], "absent.json is missing"),
         (["experiment", "speed", "--steps", "2"], "--steps does not apply"),
         (["eval", "--save", PARITY], "is a folder"),
         (["eval", "--prompts", "a\x1b[2J\nb.txt"], r"a\\x1b\[2J b.txt"),

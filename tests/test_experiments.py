@@ -78,7 +78,7 @@ def test_each_experiment_writes_its_recorded_tables_with_possible_values(name, s
     run("experiment", name, *TOY, *steps, "--out", tmp_path)
     for table in EXPERIMENTS[name].tables:
         made = pd.read_csv(tmp_path / f"{table}.csv")
-        assert len(made) and set(made) ^ set(recorded(table)) <= {"drafter", "temperature"}
+        assert len(made) and set(recorded(table)) - set(made) <= {"drafter", "temperature"}
         for column in set(made) & set(RANGES):
             values = made[column].dropna()
             assert len(values) and values.between(*RANGES[column]).all(), f"{table}: {column}"

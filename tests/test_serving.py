@@ -1,7 +1,7 @@
-"""Schedulers inside the real engine, cost tables, load tests and the simulator."""
+"""Schedulers inside the real engine, load tests and the simulator."""
 
-import json
 from collections import Counter
+from copy import deepcopy
 from dataclasses import replace
 from itertools import count
 
@@ -9,16 +9,20 @@ import numpy as np
 import pytest
 import torch
 from conftest import PARITY
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dspark_mini import DSparkError, Engine, load_drafter
-from dspark_mini.engine import defaults, profile
-from dspark_mini.engine.batch import RunningBatch, Step
-from dspark_mini.engine.profile import cost_table, table_path
+from dspark_mini.engine import defaults
+from dspark_mini.engine.batch import RunningBatch
+from dspark_mini.engine.replay import Replay
 from dspark_mini.evaluation import breakdown
 from dspark_mini.evaluation.exactness import audit, detectable_bias, goodness_of_fit
-from dspark_mini.evaluation.load import burst_arrivals, load_test, poisson_arrivals
+from dspark_mini.evaluation.load import LoadTest, burst_arrivals, load_test, poisson_arrivals
+from dspark_mini.evaluation.same_text import ScriptedBatch, write_scripts
 from dspark_mini.evaluation.simulate import simulate
 from dspark_mini.prompts import shipped_prompts
+from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.asynchronous import AsyncScheduler
 from dspark_mini.scheduling.costs import Curve
 from dspark_mini.scheduling.early_exit import EarlyExit
@@ -151,50 +155,6 @@ def test_the_engine_is_usable_after_an_interrupt(mini, dspark, monkeypatch):
     assert engine.generate(["Hi", "Why?"], 30, seed=0) == expected
 
 
-def test_a_table_is_measured_once_for_each_setting(mini, dspark, monkeypatch):
-    table, path = cost_table(mini, dspark), table_path(mini, dspark)
-    assert cost_table(mini, dspark) == table != cost_table(mini, dspark, remeasure=True)
-    assert table_path(mini, load_drafter("dflash", mini)) != path
-    monkeypatch.setattr(profile, "describe_hardware", lambda device: "another machine")
-    assert table_path(mini, dspark) != path
-
-
-@pytest.mark.parametrize(
-    "damage, message",
-    [
-        (lambda saved: saved["table"]["verify"][0].pop(), "gaps"),
-        (lambda saved: saved["table"]["draft"].pop(), "gaps"),
-        (lambda saved: saved["table"].update(ragged=[0, 1]), "zero"),
-        (lambda saved: saved["table"].update(prefill=float("nan")), "NaN"),
-        (lambda saved: saved["table"].update(ragged=["1", "2"]), "must be numbers"),
-        (lambda saved: saved["table"].update(requests=[1, "4"]), "rise from 1"),
-        (lambda saved: saved["table"].update(requests=[2, 4]), "rise from 1"),
-        (lambda saved: saved["measured_on"].update(hardware="a GPU"), "measured on.*a GPU"),
-        (lambda saved: saved.update(format=2), "newer release"),
-    ],
-)
-def test_a_bad_table_is_never_used(mini, dspark, damage, message):
-    cost_table(mini, dspark)
-    saved = json.loads(table_path(mini, dspark).read_text())
-    damage(saved)
-    table_path(mini, dspark).write_text(json.dumps(saved))
-    with pytest.raises(DSparkError, match=f"{message}.*dspark profile"):
-        Engine(mini, dspark)
-
-
-def test_profiling_ignores_disturbed_rounds(tiny, tiny_dspark, monkeypatch):
-    rng = np.random.default_rng(0)
-
-    def noisy_round(self, batch, lengths):
-        seconds = (10 + sum(lengths)) * rng.choice([1, 1, 1, 5])
-        return Step([], seconds=1 + seconds, draft_seconds=1)
-
-    monkeypatch.setattr(profile, "SWEEPS", 5)
-    monkeypatch.setattr(profile._Bench, "_round", noisy_round)
-    table = profile.profile(tiny, tiny_dspark, seconds=1e6)
-    assert table.verify == [[10 + size * n for n in table.lengths] for size in table.requests]
-
-
 def test_arrivals():
     assert burst_arrivals(5, 2, 3.0) == [0, 0, 3, 3, 6]
     gaps = np.diff(poisson_arrivals(5000, per_second=4))
@@ -208,6 +168,33 @@ def test_a_load_test_accounts_for_every_token(mini, dspark):
     assert len(users) == 9 and users.tokens.sum() == result.steps.tokens.sum()
     assert ((users.arrived < users["first"]) & (users["first"] <= users["last"])).all()
     assert result.steps.requests.max() == 2 and result.steps.end.max() > 2000
+
+
+@given(st.integers(1, 6), st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(2, 20))
+def test_a_closed_load_test_keeps_the_batch_full_and_scores_whole_responses(rows, accepted, tokens):
+    replay, flat = (np.full((len(accepted), 3), 0.5), np.array(accepted)), Curve([10] * 24)
+    result = simulate(*replay, FixedLength(), flat, rows, 7, response_tokens=tokens)
+    assert set(result.steps.query("~prefill").requests) == {rows}
+    assert list(result.requests.tokens) == [tokens] * 7
+    per_user = 7 * tokens / (result.requests["last"] - result.requests["first"]).sum()
+    assert result.summary()["throughput"] == pytest.approx(rows * per_user)
+
+
+@pytest.fixture(scope="module")
+def scripts(mini):
+    return write_scripts(mini, shipped_prompts("test", 10), 48)
+
+
+@pytest.mark.parametrize("name", ["dspark-lookup", "dflash", "eagle3"])
+def test_the_same_text_takes_the_rounds_that_it_should(mini, scripts, name):
+    """Every drafter writes the script, in as many rounds as a replay of that text expects."""
+    drafter, mine = load_drafter(name, mini), deepcopy(scripts)
+    batch = Engine(mini, drafter, "fixed").new_batch(mine, Sampler(seed=0))
+    LoadTest(ScriptedBatch(batch), list(enumerate(mine)), [0] * len(mine)).result()
+    assert [script.token_ids for script in mine] == [script.written for script in scripts]
+    pairs = [(p, s.written) for p, s in zip(shipped_prompts("test", 10), scripts, strict=True)]
+    expected = sum(row[2] for row in Replay(mini, pairs, drafter.feature_layers).score(drafter))
+    assert sum(len(script.rounds) for script in mine) == pytest.approx(expected, rel=0.04)
 
 
 def test_the_simulator_on_a_case_worked_by_hand():

@@ -1,6 +1,5 @@
 """``dspark load``."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -15,7 +14,14 @@ def load(
     model: options.Model,
     sampling: options.Sampling,
     output: options.Output,
-    name: options.DrafterName = "dspark",
+    names: Annotated[
+        list[str] | None,
+        Option(
+            "--drafter",
+            help="Repeatable: the first gets every policy, and others their default. "
+            "[default: dspark]",
+        ),
+    ] = None,
     files: options.PromptFiles = None,
     concurrency: Annotated[
         list[int] | None, Option(min=1, help="Requests at once; may be repeated. [default: 8]")
@@ -24,12 +30,13 @@ def load(
         list[str] | None,
         Option(
             "--policy",
-            help="plain, default, fixed, prefix, async, online or a length; repeatable. "
-            "[default: all but online, with length 1]",
+            help="plain, default, fixed, prefix, async, online, a length, best (the two likeliest "
+            "lengths), transformers, or a cost table's .json file; repeatable. "
+            "[default: plain, 1, fixed, prefix, async and default]",
         ),
     ] = None,
     requests: Annotated[
-        int, Option(min=1, help="Requests to serve, raised to twice the concurrency.")
+        int, Option(min=1, help="Requests to score, raised to the concurrency.")
     ] = 24,
     rate: Annotated[
         float | None, Option(help="Arrivals per second. [default: one as each request ends]")
@@ -40,34 +47,35 @@ def load(
     simulate: Annotated[
         bool, Option("--simulate", help="Add the throughput that the simulator predicts.")
     ] = False,
+    own_text: Annotated[
+        bool, Option("--own-text", help="Let each policy sample its own text, which is noisier.")
+    ] = False,
 ) -> None:
     """Measure throughput, speed per user and time to first token under load."""
     import pandas as pd
 
     from dspark_mini import load_drafter
-    from dspark_mini.evaluation.confidence import record_rounds, replay_of
-    from dspark_mini.evaluation.frontier import POLICIES, frontier, mixed
+    from dspark_mini.evaluation.frontier import POLICIES, Frontier, check_policies
     from dspark_mini.evaluation.load import burst_arrivals, poisson_arrivals
-    from dspark_mini.progress import progress_bar
+    from dspark_mini.progress import each
 
     if (rate is not None and not rate > 0) or (burst and rate is None):
         raise DSparkError("--rate must be above 0, and --burst needs it.")
+    if rate and "transformers" in (policies or []):
+        raise DSparkError("--policy transformers takes one batch at once, so it has no --rate.")
+    check_policies(policies or [])
     prompts, target = checked_inputs(files, None, output.save), model.load()
-    prompts, levels = held_out(prompts, [name], target), concurrency or [8]
-    drafter, tables, replay = load_drafter(name, target), [], None
-    if simulate:
-        recording = vars(replace(sampling, seed=sampling.seed + 1))
-        replay = replay_of(
-            drafter, record_rounds(drafter, mixed(prompts, 48), **recording, target=target)
-        )
-    with progress_bar("load", len(levels), "level", show=True) as bar:
-        for level in levels:
-            count, arrivals = max(requests, 2 * level), None
-            if rate and burst:
-                arrivals = burst_arrivals(count, burst, burst / rate)
-            elif rate:
-                arrivals = poisson_arrivals(count, rate, sampling.seed)
-            workload = mixed(prompts, count), level, policies or POLICIES, arrivals
-            tables.append(frontier(target, drafter, *workload, **vars(sampling), replay=replay))
-            bar.update()
-    report(pd.concat(tables), target, output.as_json, output.save, drafter=name, **vars(sampling))
+    prompts = held_out(prompts, names or ["dspark"], target)
+    drafters = {name: load_drafter(name, target) for name in names or ["dspark"]}
+    settings = vars(sampling) | {"same_text": not own_text}
+    frontier, tables = Frontier(target, drafters, prompts, **settings, simulated=simulate), []
+    for level in each(concurrency or [8], "load"):
+        count, arrivals = max(requests, 2 * level), None
+        if rate and burst:
+            arrivals = burst_arrivals(count, burst, burst / rate)
+        elif rate:
+            arrivals = poisson_arrivals(count, rate, sampling.seed)
+        tables.append(frontier.at(level, policies or POLICIES, requests, arrivals))
+    table = pd.concat(tables)
+    keys, details = list(table)[:3], [c for c in table if "_per_" in c or c.endswith(("_s", "share"))]
+    report(table, target, output.as_json, output.save, keys + details, len(keys), **settings)

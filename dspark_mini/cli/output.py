@@ -25,11 +25,12 @@ def report(
     as_json: bool,
     save: Path | None,
     aside: Any = (),
+    keys: int = 1,
     **settings: object,
 ) -> None:
     """Print a measured table with its labels, and save it if asked.
 
-    The columns in ``aside`` are printed as a second table, whose first column is in both.
+    The columns in ``aside`` are printed as a second table, whose first ``keys`` are in both.
     """
     from dspark_mini.evaluation.records import labelled, write_table
 
@@ -40,7 +41,8 @@ def report(
         labels = full.drop(columns=table.columns).iloc[0]
         caption = "; ".join(f"{key} {value}" for key, value in labels.items())
         typer.echo(printable(f"Measured with {caption}"))
-        parts = [table.drop(columns=list(aside[1:])), *[table[list(aside)].dropna()] * bool(aside)]
+        parts = [table.drop(columns=list(aside[keys:]))]
+        parts += [table[list(aside)].dropna()] * bool(aside)
         texts = (part.to_string(index=False, float_format=_number, na_rep="-") for part in parts)
         typer.echo(printable("\n\n".join(texts)))
     if save is not None:

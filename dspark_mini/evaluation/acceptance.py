@@ -1,6 +1,7 @@
 """Accepted length: how many tokens a round gains, with intervals over prompts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from dspark_mini.progress import progress_bar
 from dspark_mini.prompts import Prompt
 
 RESAMPLES = 2000
+Estimate = tuple[float, Any]  #: A value, and its bootstrap samples.
 
 
 def accepted_length(completions: Sequence[Completion]) -> float:
@@ -33,6 +35,12 @@ def interval(samples: np.ndarray) -> dict[str, float]:
     """The central 95% of bootstrap samples."""
     low, high = pd.Series(samples).quantile([0.025, 0.975])
     return {"low": float(low), "high": float(high)}
+
+
+def ratio_of(name: str, top: Estimate, bottom: Estimate) -> dict[str, float]:
+    """The ratio of two values and its 95% interval, from samples with the same redrawn prompts."""
+    ends = interval(top[1] / bottom[1])
+    return {name: top[0] / bottom[0], **{f"{name}_{end}": x for end, x in ends.items()}}
 
 
 def loops(token_ids: Sequence[int]) -> bool:

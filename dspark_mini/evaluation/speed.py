@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,18 +11,18 @@ import torch
 
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
-from dspark_mini.evaluation.acceptance import interval, resampled_ratio
+from dspark_mini.evaluation.acceptance import interval, ratio_of, resampled_ratio
 from dspark_mini.model.device import synchronize
-from dspark_mini.model.reference import reference_batch, reference_generate, reference_model
+from dspark_mini.model.reference import reference_batch, reference_model
 from dspark_mini.model.target import Target
-from dspark_mini.progress import each, progress_bar
+from dspark_mini.progress import progress_bar
 from dspark_mini.prompts import Prompt
 
 T = TypeVar("T")
 PLAIN = "plain"
 #: Takes prompt ids, a token limit, a temperature and a seed. Gives the number of new tokens and the
-#: tokens gained in each round.
-Decoder = Callable[[list[int], int, float, int], tuple[int, list[int]]]
+#: tokens gained in each round. Ours and those of transformers also take a list of prompts' ids.
+Decoder = Callable[[Any, int, float, int], tuple[int, list[int]]]
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[T, float]:
@@ -57,9 +56,9 @@ def step_seconds(
 def engine_decoder(engine: Engine, stop_token_ids: Sequence[int] | None = None) -> Decoder:
     """Our engine as a contestant in :func:`race`."""
 
-    def decode(ids: list[int], limit: int, temperature: float, seed: int) -> tuple[int, list[int]]:
-        [completion] = engine.generate([ids], limit, temperature, None, None, seed, stop_token_ids)
-        return len(completion.token_ids), completion.round_lengths
+    def decode(ids: Any, limit: int, temperature: float, seed: int) -> tuple[int, list[int]]:
+        run = engine.generate(_batch(ids), limit, temperature, None, None, seed, stop_token_ids)
+        return sum(len(c.token_ids) for c in run), [n for c in run for n in c.round_lengths]
 
     return decode
 
@@ -69,14 +68,19 @@ def transformers_decoders(target: Target) -> dict[str, Decoder]:
     model = reference_model(target)
 
     def decode(
-        ids: list[int], limit: int, temperature: float, seed: int, **options: int
+        ids: Any, limit: int, temperature: float, seed: int, **options: int
     ) -> tuple[int, list[int]]:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            return len(reference_generate(model, ids, limit, temperature, **options)), []
+            settings = limit, temperature, target.stop_token_ids
+            return sum(map(len, reference_batch(model, _batch(ids), *settings, **options))), []
 
     lookup = partial(decode, prompt_lookup_num_tokens=7)
     return {"transformers": decode, "transformers, prompt lookup": lookup}
+
+
+def _batch(ids: Any) -> list[list[int]]:
+    return ids if isinstance(ids[0], list) else [ids]
 
 
 def our_decoders(target: Target, drafters: Mapping[str, Drafter | Engine]) -> dict[str, Decoder]:
@@ -95,72 +99,54 @@ def race(
     temperature: float = 0.7,
     seed: int = 0,
     progress: bool = False,
+    batches: int = 0,
+    every: Mapping[str, int] | None = None,
 ) -> pd.DataFrame:
     """Time every decoder on every prompt, one request at a time, prefill included.
 
+    Given a number of ``batches``, each decoder takes all the prompts at once, that many times. A
+    slow decoder can be limited to ``every`` so many prompts, by name.
+
     Returns:
-        A row for each decoder: ``accepted_length``; ``tokens_per_s`` over all prompts, with its 95%
-        interval (``low``, ``high``); the prompts' own ``median`` and quartiles (``q1``, ``q3``);
-        and ``speedup`` over the decoder named ``"plain"``.
+        A row for each decoder: ``accepted_length``; ``tokens_per_s`` over all its ``runs``, with a
+        95% interval (``low``, ``high``); the runs' own ``median`` and quartiles (``q1``, ``q3``);
+        ``speedup`` over the decoder named ``"plain"``; and, if it ran, the same
+        ``against_transformers`` in its fastest mode. Both ratios have intervals too.
     """
-    encoded, runs = [target.encode(prompt) for prompt in prompts], []
+    encoded: list[Any] = [target.encode(prompt) for prompt in prompts]
+    items = [encoded] * batches or encoded
+    runs = {name: np.zeros((len(items), 4)) for name in decoders}
     for decode in decoders.values():
-        decode(encoded[0], min(16, max_new_tokens), temperature, seed)  # warm up
-    with progress_bar("timing", len(prompts), "prompt", progress) as bar:
-        for index, ids in enumerate(encoded):
+        decode(items[0], min(4 if batches else 16, max_new_tokens), temperature, seed)  # warm up
+    with progress_bar("timing", len(items), "batch" if batches else "prompt", progress) as bar:
+        for index, ids in enumerate(items):
             for name, decode in decoders.items():
-                work = partial(decode, ids, max_new_tokens, temperature, seed + index)
-                (tokens, rounds), seconds = timed(work, target.device)
-                runs.append((name, tokens, seconds, sum(rounds), len(rounds)))
+                if index % (every or {}).get(name, 1) == 0:
+                    work = partial(decode, ids, max_new_tokens, temperature, seed + index)
+                    (tokens, rounds), seconds = timed(work, target.device)
+                    runs[name][index] = tokens, seconds, sum(rounds), len(rounds)
             bar.update()
-
     return _standings(runs)
 
 
-def batch_race(
-    target: Target,
-    drafters: Mapping[str, Drafter],
-    prompts: Sequence[Prompt],
-    repeats: int = 3,
-    max_new_tokens: int = 128,
-    temperature: float = 0.7,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """Like :func:`race`, but each decoder takes all the prompts at once, ``repeats`` times."""
-    encoded, model = [target.encode(prompt) for prompt in prompts], reference_model(target)
-    rivals: dict[str, Drafter | None] = {PLAIN: None, **drafters}
-    engines = {name: Engine(target, d, max_batch=len(prompts)) for name, d in rivals.items()}
-
-    def decode(name: str, limit: int, seed: int) -> tuple[int, list[int]]:
-        if name not in engines:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(seed)
-                responses = reference_batch(
-                    model, encoded, limit, temperature, target.stop_token_ids
-                )
-            return sum(map(len, responses)), []
-        run = engines[name].generate(encoded, limit, temperature, seed=seed)
-        return sum(len(c.token_ids) for c in run), [n for c in run for n in c.round_lengths]
-
-    names, runs = ["transformers, batched", *engines], []
-    for name in names:
-        decode(name, min(4, max_new_tokens), seed)  # warm up
-    for repeat, name in each(list(product(range(repeats), names)), "batches"):
-        work = partial(decode, name, max_new_tokens, seed + repeat)
-        (tokens, rounds), seconds = timed(work, target.device)
-        runs.append((name, tokens, seconds, sum(rounds), len(rounds)))
-    return _standings(runs)
-
-
-def _standings(runs: Sequence[tuple[str, int, float, int, int]]) -> pd.DataFrame:
-    columns, rows = ["decoder", "tokens", "seconds", "gained", "rounds"], []
-    for name, run in pd.DataFrame(runs, columns=columns).groupby("decoder", sort=False):
-        length = run.gained.sum() / run.rounds.sum() if run.rounds.any() else float("nan")
-        row = {"decoder": name, "accepted_length": length}
-        row["tokens_per_s"] = run.tokens.sum() / run.seconds.sum()
-        row |= interval(resampled_ratio(list(run.tokens), list(run.seconds)))
-        quartiles = np.quantile(run.tokens / run.seconds, [0.5, 0.25, 0.75])
-        rows.append(row | dict(zip(["median", "q1", "q3"], quartiles, strict=True)))
-    table = pd.DataFrame(rows)
-    plain_speed = table.set_index("decoder").tokens_per_s[PLAIN]
-    return table.assign(speedup=table.tokens_per_s / plain_speed)
+def _standings(runs: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """From each run's tokens, seconds, tokens gained and rounds. One that was skipped has zeros."""
+    speeds = {
+        name: (run[:, 0].sum() / run[:, 1].sum(), resampled_ratio(*run.T[:2]))
+        for name, run in runs.items()
+    }
+    baselines = {"speedup": speeds[PLAIN]}
+    if theirs := [speed for name, speed in speeds.items() if name.startswith("transformers")]:
+        baselines["against_transformers"] = max(theirs, key=lambda speed: speed[0])
+    rows = []
+    for name, run in runs.items():
+        tokens, seconds, gained, rounds = run[run[:, 1] > 0].T
+        length = gained.sum() / rounds.sum() if rounds.any() else float("nan")
+        row = {"decoder": name, "runs": len(tokens), "accepted_length": length}
+        row |= {"tokens_per_s": speeds[name][0], **interval(speeds[name][1])}
+        quartiles = np.quantile(tokens / seconds, [0.5, 0.25, 0.75])
+        row |= dict(zip(["median", "q1", "q3"], quartiles, strict=True))
+        for label, baseline in baselines.items():
+            row |= ratio_of(label, speeds[name], baseline)
+        rows.append(row)
+    return pd.DataFrame(rows)

@@ -14,7 +14,7 @@ from dspark_mini.calibration import Calibration
 from dspark_mini.decode import begin
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.confidence import record_rounds, replay_of
-from dspark_mini.evaluation.frontier import frontier, mixed
+from dspark_mini.evaluation.frontier import Frontier, mixed
 from dspark_mini.evaluation.load import LoadResult, burst_arrivals, load_test
 from dspark_mini.evaluation.simulate import simulate
 from dspark_mini.experiments.study import Study, Tables
@@ -32,14 +32,11 @@ LAGS, SEEDS = (1, 2, 4), 3
 
 
 def load(study: Study) -> Tables:
-    """Every policy at every concurrency, beside the simulator's prediction."""
-    drafter, replay = study.drafter("dspark"), _replay(study)
-
-    def measure(level: int) -> pd.DataFrame:
-        work = mixed(study.prompts, max(18, 2 * level)), level, POLICIES, None
-        return frontier(study.target, drafter, *work, study.max_new_tokens, 0.7, study.seed, replay)
-
-    return {"load": pd.concat(study.part(level, measure, level) for level in each(LEVELS, "load"))}
+    """``dspark load --simulate`` with every policy at every concurrency, one part at a time."""
+    drafters, sizes = {"dspark": study.drafter("dspark")}, (study.max_new_tokens, 0.7, study.seed)
+    frontier = Frontier(study.target, drafters, study.prompts, *sizes, simulated=True)
+    parts = [study.part(n, frontier.at, n, POLICIES, 18) for n in each(LEVELS, "load")]
+    return {"load": pd.concat(parts)}
 
 
 def lag(study: Study) -> Tables:
