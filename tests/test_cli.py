@@ -145,7 +145,9 @@ def test_load_compares_drafters_tables_and_baselines_on_the_same_text(mini):
     [table] = map(str, home().glob("costs/*.json"))
     policies = [x for p in ("plain", "best", table, "transformers") for x in ("--policy", p)]
     sizes = ["--concurrency", 2, "--requests", 3, "--max-new-tokens", 8, "--drafter", "dspark"]
-    rows = pd.DataFrame(json.loads(run("load", *policies, *sizes, "--drafter", "ngram", "--json").stdout))
+    rows = pd.DataFrame(
+        json.loads(run("load", *policies, *sizes, "--drafter", "ngram", "--json").stdout)
+    )
     assert list(rows.drafter) == ["dspark"] * 4 + ["ngram", "dspark"]
     assert list(rows.policy[[0, 3, 4, 5]]) == ["plain", table, "default", "transformers"]
     ours, speeds = rows[:5], rows.throughput
@@ -165,6 +167,9 @@ def test_load_compares_drafters_tables_and_baselines_on_the_same_text(mini):
 )
 def test_bench_times_each_overhead(work, cases, monkeypatch):
     monkeypatch.setattr("dspark_mini.cli.bench.LONG_PROMPT", 200)
+    parse = "import sys, typer; from dspark_mini.cli import app; name, *rest = sys.argv[1:]; "
+    parse += "print(typer.main.get_command(app).commands[name].make_context(name, rest).params)"
+    monkeypatch.setattr("dspark_mini.evaluation.overheads.LAUNCH", parse)  # with no model to load
     sizes = ["--requests", 3, "--repeats", 1, "--max-new-tokens", 3]
     drafter = ["--drafter", "ngram"] * (work != "ragged")
     rows = json.loads(run("bench", "--work", work, *drafter, *sizes, "--json").stdout)

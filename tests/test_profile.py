@@ -39,7 +39,9 @@ def machine(monkeypatch):
     machine = SimpleNamespace(now=0, noise=lambda: 1, extra=lambda lengths, sampler: 0)
 
     def one_round(self, lengths, sampler):
-        drafting, whole = np.multiply(line(len(lengths), max(lengths), sum(lengths)), machine.noise())
+        drafting, whole = np.multiply(
+            line(len(lengths), max(lengths), sum(lengths)), machine.noise()
+        )
         whole += machine.extra(lengths, sampler)
         machine.now += whole
         return Step([], seconds=whole, draft_seconds=drafting)
@@ -54,7 +56,9 @@ def machine(monkeypatch):
 
 
 def worst_error(table):
-    cases = [(r, k, n) for r in (1, 3, 8, 64, 100) for k in (0, 1, 4, 7) for n in (r * k // 3, r * k)]
+    cases = [
+        (r, k, n) for r in (1, 3, 8, 64, 100) for k in (0, 1, 4, 7) for n in (r * k // 3, r * k)
+    ]
     return max(abs(table.seconds(*case) / line(*case)[1] - 1) for case in cases)
 
 
@@ -74,7 +78,9 @@ def test_a_slow_machine_is_timed_briefly_and_extrapolated(mini, dspark, machine)
 
 
 @pytest.mark.parametrize("sign", ["of the processor", "disagree"])
-def test_a_disturbed_table_serves_but_is_never_kept(mini, dspark, machine, monkeypatch, sign, capsys):
+def test_a_disturbed_table_serves_but_is_never_kept(
+    mini, dspark, machine, monkeypatch, sign, capsys
+):
     rng = np.random.default_rng(0)
     if sign == "disagree":
         machine.noise = lambda: 1 + rng.exponential()
@@ -91,7 +97,9 @@ def test_a_disturbed_table_serves_but_is_never_kept(mini, dspark, machine, monke
 
 
 def test_a_dear_filter_is_charged_only_to_runs_that_use_it(mini, dspark, machine):
-    machine.extra = lambda lengths, sampler: bool(sampler.top_p) * (len(lengths) + sum(lengths)) / 500
+    machine.extra = lambda lengths, sampler: (
+        bool(sampler.top_p) * (len(lengths) + sum(lengths)) / 500
+    )
     engine = Engine(mini, dspark)
 
     def extra(**options):

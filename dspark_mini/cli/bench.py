@@ -47,7 +47,8 @@ def bench(
         int | None, Option(min=1, help="How many batches to time. [default: 3, or 20 passes]")
     ] = None,
     thin: Annotated[
-        int, Option(min=1, help="Race plain transformers, whose speed is steady, on every Nth prompt.")
+        int,
+        Option(min=1, help="Race plain transformers, whose speed is steady, on every Nth prompt."),
     ] = 1,
     thin_lookup: Annotated[int, Option(min=1, help="The same for its prompt lookup.")] = 1,
     whole_block: Annotated[bool, Option(help="Also race each drafter with no scheduler.")] = True,
@@ -135,7 +136,10 @@ def _overhead(
             return overheads.first_token(target, name, repeats or 3)
         drafter = None if name == "plain" else load_drafter(name, target)
         first, *short = mixed(prompts, requests)
-        long, engine = lengthened(target, first, LONG_PROMPT), Engine(target, drafter, None, requests)
+        long, engine = (
+            lengthened(target, first, LONG_PROMPT),
+            Engine(target, drafter, None, requests),
+        )
         return overheads.long_among_short(engine, long, short, repeats or 3, **settings)
 
     names = ["plain"] * (work == Work.LONG_PROMPT) + names

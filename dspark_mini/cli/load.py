@@ -77,5 +77,8 @@ def load(
             arrivals = poisson_arrivals(count, rate, sampling.seed)
         tables.append(frontier.at(level, policies or POLICIES, requests, arrivals))
     table = pd.concat(tables)
-    keys, details = list(table)[:3], [c for c in table if "_per_" in c or c.endswith(("_s", "share"))]
+    keys, details = (
+        list(table)[:3],
+        [c for c in table if "_per_" in c or c.endswith(("_s", "share"))],
+    )
     report(table, target, output.as_json, output.save, keys + details, len(keys), **settings)

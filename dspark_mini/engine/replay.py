@@ -194,7 +194,9 @@ class Replay:
         output, start = target.read(tokens, None, self.feature_layers), len(tokens) - len(response)
         probs = sampler.probs(target.logits(output.hidden[start - 1 : -1]))
         chances = F.pad(probs[range(len(response)), response].clamp(min=1e-30), (start, 0))
-        features = output.features.view(len(tokens), len(self.feature_layers), output.hidden.shape[1])
+        features = output.features.view(
+            len(tokens), len(self.feature_layers), output.hidden.shape[1]
+        )
         return Text(prompt.domain, tokens, start, chances, output.hidden, features)
 
     def _output(self, texts: list[Text], spans: list[Span], layers: list[int]) -> TargetOutput:

@@ -163,7 +163,9 @@ class Frontier:
     @cached_property
     def _replay(self) -> tuple[np.ndarray, np.ndarray]:
         drafter, settings = next(iter(self.drafters.values())), self._sampling[:2]
-        rounds = record_rounds(drafter, self._mixed(48), *settings, self.seed + 1, target=self.target)
+        rounds = record_rounds(
+            drafter, self._mixed(48), *settings, self.seed + 1, target=self.target
+        )
         return replay_of(drafter, rounds)
 
     def _transformers(self, concurrency: int) -> float:

@@ -150,7 +150,9 @@ class LoadTest:
 
     def progress(self) -> float:
         """How many of the requests are done, counting those under way by their tokens."""
-        return sum(bool(c.finish_reason) or len(c.token_ids) / c.max_new_tokens for c in self.scored)
+        return sum(
+            bool(c.finish_reason) or len(c.token_ids) / c.max_new_tokens for c in self.scored
+        )
 
     def _arrival(self, request: Request) -> float:
         return self.now if self.arrivals is None else self.arrivals[request[0]]

@@ -25,6 +25,7 @@ from dspark_mini.prompts import Prompt
 
 #: Tokens for each request, as a scheduler might choose under load. Their mean is 2.
 RAGGED = (8, 1, 1, 2, 1, 4, 1, 1, 3, 1, 1, 2, 1, 3, 1, 1)
+LAUNCH = "from dspark_mini.cli import main; main()"  #: What the ``dspark`` command runs.
 
 
 def in_turns(
@@ -46,7 +47,10 @@ def ragged_passes(
 ) -> pd.DataFrame:
     """An even pass and a ragged one with as many tokens, with each attention that runs here."""
     ragged = list(islice(cycle(RAGGED), requests))
-    shapes = {"even": list(map(len, np.array_split(range(sum(ragged)), requests))), "ragged": ragged}
+    shapes = {
+        "even": list(map(len, np.array_split(range(sum(ragged)), requests))),
+        "ragged": ragged,
+    }
 
     def one_pass(cache: KVCache, counts: list[int]) -> None:
         cache.lengths = [context] * requests
@@ -86,7 +90,7 @@ def long_among_short(
 
 def first_token(target: Target, drafter: str, repeats: int = 3) -> pd.DataFrame:
     """The time from starting ``dspark generate`` to its first output, once its caches are warm."""
-    command = [sys.executable, "-c", "from dspark_mini.cli import main; main()", "generate", "Hi"]
+    command = [sys.executable, "-c", LAUNCH, "generate", "Hi"]
     command += ["--target", target.name, "--drafter", drafter, "--device", str(target.device)]
     command += ["--dtype", dtype_name(target.dtype), "--max-new-tokens", "4", "--seed", "0"]
 

@@ -105,6 +105,9 @@ class _Steered(Sampler):
     bars: Tensor  #: ``[B, slots left]``
     seconds: float  #: What steering has cost in this round.
 
+    def probs(self, logits: Tensor) -> Tensor:
+        return self.real.probs(logits)
+
     def draw(self, weights: Tensor) -> Tensor:
         start, shape, size = time.perf_counter(), (*weights.shape[:-1], 1), weights.shape[-1]
         slots = weights.numel() // size // len(self.columns)

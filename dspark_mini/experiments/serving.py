@@ -27,7 +27,7 @@ from dspark_mini.scheduling.lossy import LossyGlobalSearch
 from dspark_mini.scheduling.protocol import fresh
 
 LEVELS = (1, 2, 4, 8, 16, 32, 64)
-POLICIES = ("plain", *"123456", "fixed", "prefix", "async", "default")
+POLICIES = ("plain", "1", "best", "fixed", "prefix", "async", "default")
 LAGS, SEEDS = (1, 2, 4), 3
 
 

@@ -10,7 +10,7 @@ from dspark_mini.scheduling.protocol import Scheduler, fresh
 MEMORY = 128  #: Survival values remembered for each slot.
 PER_ROUND = 8  #: The most that one round replaces, so that the memory spans many rounds.
 PLAN_EVERY = 16  #: Rounds between plans, while the batch size stays the same.
-PROBE_EVERY = 64  #: Rounds between full drafts, which show whether the text has become easier.
+PROBE_EVERY = 64  #: Rounds between drafts of one more slot, in case the text has become easier.
 
 
 def best_slots(survival: np.ndarray, requests: int, costs: Costs) -> int:
@@ -51,7 +51,7 @@ class EarlyExit:
             self.plans.clear()
         if requests not in self.plans:
             self.plans[requests] = best_slots(self.recent, requests, self.costs)
-        return block_size if self.rounds % PROBE_EVERY == 0 else self.plans[requests]
+        return min(block_size, self.plans[requests] + (self.rounds % PROBE_EVERY == 0))
 
     def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> Sequence[int]:
         """Remember some of these drafts, and ask the inner scheduler."""

@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 
 from dspark_mini.scheduling.costs import CostTable
 
-KNOTS = (8, 32, 128)  #: The sizes of a pass at which the price of one more token may change.
+KNOTS = (8, 16, 64, 256)  #: The sizes of a pass at which the price of one more token may change.
 
 Point = tuple[int, int]  #: Requests, and the guesses that are drafted and verified for each.
 
