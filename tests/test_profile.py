@@ -109,7 +109,7 @@ def test_a_dear_filter_is_charged_only_to_runs_that_use_it(mini, dspark, machine
 
     assert extra(top_p=0.8) == pytest.approx(20 / 500)
     for options in ({}, {"top_p": 0.8, "top_k": 9}, {"top_p": 0.8, "temperature": 0}):
-        assert extra(**options) == pytest.approx(0, abs=1e-9)
+        assert extra(**options) == pytest.approx(0, abs=1e-6)
 
 
 def test_only_padded_attention_makes_a_ragged_pass_dearer(mini, dspark, machine):

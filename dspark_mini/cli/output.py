@@ -25,7 +25,7 @@ def report(
     as_json: bool,
     save: Path | None,
     aside: Any = (),
-    keys: int = 1,
+    keys: Any = 1,
     **settings: object,
 ) -> None:
     """Print a measured table with its labels, and save it if asked.

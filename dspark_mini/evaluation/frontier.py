@@ -124,7 +124,8 @@ class Frontier:
             scheduler = engines[key].scheduler if engines[key].drafter else None
             tokens = round(np.mean([len(self.target.encode(p)) for p in self._mixed(len(work))]))
             sizes = concurrency, len(work), arrivals, tokens, self.max_new_tokens
-            result = simulate(*self._replay, scheduler, cost_table(self.target, drafter), *sizes)
+            (confidence, accepted), costs = self._replay, cost_table(self.target, drafter)
+            result = simulate(confidence, accepted, scheduler, costs, *sizes)
             rows[key]["simulated"] = result.summary()["throughput"]
         if "transformers" in policies:
             rows[first, "transformers"] = {"throughput": self._transformers(concurrency)}

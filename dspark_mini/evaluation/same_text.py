@@ -42,7 +42,7 @@ class Script(Completion):
         part = slice(len(self.token_ids), len(self.token_ids) + count)
         return [*self.written[part], *[0] * count][:count], [*self.bars[part], *[2] * count][:count]
 
-    def commit(self, guesses: Sequence[int], accepted: int, next_token: int, *more: Any) -> None:  # type: ignore[override]
+    def commit(self, guesses: Sequence[int], accepted: int, next_token: int, *more: Any) -> None:
         """Accept the guesses that agree with the text, whatever the verifier said."""
         tokens, _ = self.ahead(len(guesses) + 1)
         accepted = next((k for k, guess in enumerate(guesses) if guess != tokens[k]), len(guesses))

@@ -68,12 +68,13 @@ def transformers_decoders(target: Target) -> dict[str, Decoder]:
     model = reference_model(target)
 
     def decode(
-        ids: Any, limit: int, temperature: float, seed: int, **options: int
+        ids: Any, limit: int, temperature: float, seed: int, **options: Any
     ) -> tuple[int, list[int]]:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            settings = limit, temperature, target.stop_token_ids
-            return sum(map(len, reference_batch(model, _batch(ids), *settings, **options))), []
+            stops = target.stop_token_ids
+            responses = reference_batch(model, _batch(ids), limit, temperature, stops, **options)
+        return sum(map(len, responses)), []
 
     lookup = partial(decode, prompt_lookup_num_tokens=7)
     return {"transformers": decode, "transformers, prompt lookup": lookup}

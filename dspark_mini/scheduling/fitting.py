@@ -31,7 +31,7 @@ def fit_table(
             has a full block and the others none.
     """
     most = max(requests * (length + 1) for requests, length in rest)
-    edges = [1, *(knot for knot in KNOTS if 2 * knot <= most), np.inf]
+    edges = [1, *(knot for knot in KNOTS if 4 * knot <= most), np.inf]
 
     def passing(requests: int, length: int) -> list[float]:
         tokens = requests * (length + 1)
@@ -40,6 +40,7 @@ def fit_table(
     # Checking guesses at all has a price. It is booked as drafting, where early exit weighs it.
     # Left on the first guess, it would be a cliff at which Algorithm 1 stops.
     weights = _fit(rest, lambda r, k: [k > 0, r * (k > 0), *passing(r, k)])
+    weights[2] += 1e-9  # however wild the times, no pass is free
     drafting = _fit(draft, _drafting) + [*weights[:2], 0, 0]
     sizes = sorted({requests for requests, _ in rest})
     lengths = sorted({n for n in (0, 1, 2, 3, 5, 7, 11) if n < block_size} | {block_size})
@@ -66,5 +67,5 @@ def _fit(times: Mapping[Point, float], terms: Callable[[int, int], list[float]])
     rows, seconds = np.array([terms(*point) for point in times]), np.array(list(times.values()))
     for _ in range(4):
         weights = nnls(rows / seconds[:, None], np.ones(len(rows)), maxiter=1000)[0]
-        seconds = np.minimum(seconds, 1.1 * rows @ weights)
+        seconds = np.clip(1.1 * rows @ weights, seconds.min(), seconds)
     return weights
