@@ -98,9 +98,11 @@ class Calibration:
             probs: ``[B, K, S]`` each slot's q. Only its largest value counts.
             sampler: What q was made with. Between two fits, their weights are interpolated.
         """
-        # A tight filter pushes q's peak to 1, whatever the drafter thinks.
+        # A tight filter pushes q's peak to 1, whatever the drafter thinks. So does a temperature
+        # well below those that were fitted.
         top_k, top_p = (0, 1) if sampler.greedy else (sampler.top_k or 0, sampler.top_p or 1)
-        if not self.fits or 0 < top_k < 5 or top_p < 0.6:
+        covered = self.fits and sampler.temperature > self.fits[0].temperature - 0.15
+        if not covered or 0 < top_k < 5 or top_p < 0.6:
             return self.apply(head, probs.shape[:2])
         key = sampler.temperature, probs.shape[1], probs.device
         if key not in self._memo:

@@ -78,6 +78,7 @@ def test_a_peak_that_a_tight_filter_made_is_not_believed(options):
     head, certain = torch.tensor([[5.0]]), torch.ones(1, 1, 1)
     assert TWO_FITS.logits(head, certain, Sampler(1, **options)).item() == 2.5
     assert TWO_FITS.logits(head, certain, Sampler(0, **options)).item() == 6
+    assert replace(TWO_FITS, fits=TWO_FITS.fits[1:]).logits(head, certain, Sampler(0.3)) == 2.5
 
 
 @pytest.mark.parametrize("name, temperature", [("dspark", 0), ("dspark", 1), ("eagle3", 0.7)])

@@ -32,7 +32,7 @@ DRAFTERS = [None, "ngram", "dflash", "dspark_markov", "dspark_rnn", "eagle3"]
 def tiny_drafter(name, tiny):
     if name in (None, "ngram"):
         return name and load_drafter(name, tiny)
-    calibration = replace(Calibration.guessed(5), fits=[Fit(0.7, *[[0.5] * 5] * 3)])
+    calibration = replace(Calibration.guessed(5), fits=[Fit(0, *[[0.5] * 5] * 3)])
     return load_drafter(PARITY / name, tiny).calibrated(calibration)
 
 

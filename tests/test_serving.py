@@ -185,15 +185,16 @@ def scripts(mini):
     return write_scripts(mini, shipped_prompts("test", 10), 48)
 
 
-@pytest.mark.parametrize("name", ["dspark-lookup", "dflash", "eagle3"])
-def test_the_same_text_takes_the_rounds_that_it_should(mini, scripts, name):
+@pytest.mark.parametrize("name, slots", [("dspark-lookup", 3), ("dflash", 7), ("eagle3", 7)])
+def test_the_same_text_takes_the_rounds_that_it_should(mini, scripts, name, slots):
     """Every drafter writes the script, in as many rounds as a replay of that text expects."""
     drafter, mine = load_drafter(name, mini), deepcopy(scripts)
-    batch = Engine(mini, drafter, "fixed").new_batch(mine, Sampler(seed=0))
-    LoadTest(ScriptedBatch(batch), list(enumerate(mine)), [0] * len(mine)).result()
+    batch = ScriptedBatch(Engine(mini, drafter, FixedLength(slots)), mine, Sampler(seed=0))
+    LoadTest(batch, list(enumerate(mine)), [0] * len(mine)).result()
     assert [script.token_ids for script in mine] == [script.written for script in scripts]
     pairs = [(p, s.written) for p, s in zip(shipped_prompts("test", 10), scripts, strict=True)]
-    expected = sum(row[2] for row in Replay(mini, pairs, drafter.feature_layers).score(drafter))
+    scores = Replay(mini, pairs, drafter.feature_layers).score(drafter.shortened(slots))
+    expected = sum(rounds for _, _, rounds in scores)
     assert sum(len(script.rounds) for script in mine) == pytest.approx(expected, rel=0.04)
 
 

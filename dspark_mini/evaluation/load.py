@@ -196,9 +196,10 @@ def load_test(
             for p in prompts
         ]
         sampler = Sampler(temperature, seed=seed, device=engine.target.device)
-        batch = engine.new_batch(completions, sampler)
-        server = ScriptedBatch(batch) if isinstance(prompts[0], Script) else batch
-        tests[name] = LoadTest(server, list(enumerate(completions)), arrivals)
+        make = ScriptedBatch if isinstance(prompts[0], Script) else Engine.new_batch
+        tests[name] = LoadTest(
+            make(engine, completions, sampler), list(enumerate(completions)), arrivals
+        )
     active = list(tests.values())
     while active:
         test = min(active, key=LoadTest.progress)

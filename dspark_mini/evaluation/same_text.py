@@ -7,6 +7,7 @@ times are of interest: this is no way to generate.
 
 import time
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from dspark_mini.completion import Completion
 from dspark_mini.engine.batch import Request, RunningBatch, Step
+from dspark_mini.engine.engine import Engine
 from dspark_mini.engine.replay import Replay
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
@@ -70,12 +72,12 @@ def write_scripts(
 class ScriptedBatch:
     """Runs :class:`Script` requests on a real batch. The time spent on steering is not counted."""
 
-    def __init__(self, batch: RunningBatch) -> None:
-        self.batch, self.rows = batch, batch.rows
-        self.sampler = _Steered(batch.sampler.temperature, seed=0, device=batch.target.device)
-        self.sampler.real = batch.sampler
-        if batch.drafter is not None:
-            batch.drafter = _Steering(batch.drafter, self.sampler)  # type: ignore[assignment]
+    def __init__(self, engine: Engine, scripts: list[Completion], sampler: Sampler) -> None:
+        self.sampler = _Steered(sampler.temperature, seed=0, device=sampler.device)
+        steered: Any = copy(engine)
+        steered.drafter = engine.drafter and _Steering(engine.drafter, self.sampler)
+        self.batch: RunningBatch = steered.new_batch(scripts, sampler)
+        self.rows, self.sampler.real = self.batch.rows, self.batch.sampler
 
     @property
     def running(self) -> dict[int, Request]:
