@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
 from dspark_mini.decode import begin
-from dspark_mini.drafters.lookup import LookupDrafter
+from dspark_mini.drafters.lookup import LookupDrafter, Matches
 from dspark_mini.engine import engine as engine_module
 from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
@@ -170,6 +170,15 @@ def test_the_kernel_sampler_reports_broken_logits(options, broken):
     logits = torch.zeros(2, 300).index_fill(1, torch.tensor(150), broken)
     with pytest.raises(DSparkError, match="NaN or infinity"):
         quick_sampler(Sampler(**options), torch.float32).sample(logits)
+
+
+@given(st.lists(st.integers(0, 2), min_size=2, max_size=30))
+def test_the_kernel_finds_the_same_match(tokens):
+    from dspark_mini.drafters.lookup_fused import _match
+
+    candidate, length, counts = (x[0].tolist() for x in Matches([tokens]).best())
+    clues = np.empty(7, np.float32)
+    assert _match(np.array(tokens), clues) == (candidate, length) and clues[:4].tolist() == counts
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "top_p": 0.9}])

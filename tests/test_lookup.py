@@ -19,7 +19,8 @@ from dspark_mini.decode import begin
 from dspark_mini.drafters.checkpoint import blank_model
 from dspark_mini.drafters.loading import available_drafters, default_drafter, drafter_folder
 from dspark_mini.drafters.lookup import LONGEST, LookupDrafter, LookupHead, Matches
-from dspark_mini.drafters.lookup_file import LOOKUP, load_lookup, save_lookup
+from dspark_mini.drafters.lookup_file import LOOKUP, fastest_lookup, load_lookup, save_lookup
+from dspark_mini.drafters.trained import seeded_weights
 from dspark_mini.evaluation.exactness import audit, sequence_probabilities
 from dspark_mini.model.reference import reference_generate, reference_model
 from dspark_mini.prompts import shipped_prompts
@@ -94,6 +95,17 @@ def test_sampling_is_exact_among_rival_repeats(tiny, rivals, scheduler):
         run = engine.generate([prompt] * 100, 4, 1, 2, seed=1)
         fates = {(t, fate) for c in run for t, fate in zip(c.token_ids, c.fates, strict=True)}
         assert any((token, "accepted") in fates for token in outside)
+
+
+def test_its_fastest_form_is_exact_too_and_copies_outside_the_draft_vocabulary(tiny, rivals):
+    prompt, base, outside = rivals
+    with seeded_weights():
+        head = LookupHead(tiny.config.hidden_size)
+    engine = Engine(tiny, fastest_lookup(base, head), "fixed", max_batch=250)
+    assert audit(engine, prompt, 500, seed=0).passed
+    run = engine.generate([prompt] * 100, 4, 1, 2, seed=1)
+    fates = {(t, fate) for c in run for t, fate in zip(c.token_ids, c.fates, strict=True)}
+    assert any((token, "accepted") in fates for token in outside)
 
 
 def test_the_audit_catches_a_head_that_reports_the_unmixed_q(tiny, rivals):
