@@ -17,7 +17,9 @@ from dspark_mini.scheduling.early_exit import EarlyExit, best_slots
 from dspark_mini.scheduling.lossy import LossyDeeperFirst, LossyGlobalSearch, LossyNewcomers
 from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler, rank
+from dspark_mini.scheduling.protocol import fresh
 from dspark_mini.scheduling.static import FixedLength, StaticThreshold
+from dspark_mini.scheduling.tiles import TileScheduler
 
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 3))
 confidences = arrays(float, shapes, elements=st.sampled_from([0, 0.1, 0.35, 0.6, 0.9, 1]))
@@ -66,9 +68,23 @@ def test_no_later_confidence_decides_whether_a_guess_is_verified(confidence, cur
     row, slot = (data.draw(st.integers(0, size - 1)) for size in confidence.shape)
     changed, ids = confidence.copy(), range(len(confidence))
     changed[row, slot + 1 :] = data.draw(st.sampled_from([0, 0.5, 1]))
-    for make in (lambda: PrefixScheduler(curve), lambda: AsyncScheduler(curve, [0.7] * 3)):
-        verified = [make().choose(ids, c)[row] > slot for c in (confidence, changed)]
+    for scheduler in (
+        PrefixScheduler(curve),
+        TileScheduler(curve, 3),
+        AsyncScheduler(curve, [0.7] * 3),
+    ):
+        verified = [fresh(scheduler).choose(ids, c)[row] > slot for c in (confidence, changed)]
         assert verified[0] == verified[1]
+
+
+@given(confidences, falling_curve, st.integers(1, 5))
+def test_the_last_tile_is_filled_and_no_other_is_begun(confidence, curve, tile):
+    ids = range(len(confidence))
+    before, after = (
+        s.choose(ids, confidence) for s in (PrefixScheduler(curve), TileScheduler(curve, tile))
+    )
+    assert min(np.subtract(after, before)) >= 0 and sum(after) - sum(before) < tile
+    assert (len(ids) + sum(after)) % tile == 0 or sum(after) == confidence.size
 
 
 def test_ties_go_to_the_earlier_slot_and_then_the_lower_id():
@@ -89,6 +105,7 @@ LOSSLESS = {
     "length 1": lambda costs: FixedLength(1),
     "threshold": lambda costs: StaticThreshold(0.5),
     "prefix": PrefixScheduler,
+    "tiles": lambda costs: TileScheduler(costs, 2),
     "async": lambda costs: AsyncScheduler(costs, [0.9] * 7),
     "async, lag 1": lambda costs: AsyncScheduler(costs, [0.6] * 7, lag=1),
     "early exit": lambda costs: EarlyExit(PrefixScheduler(costs), costs, TYPICAL),

@@ -19,6 +19,7 @@ from dspark_mini.scheduling.online import OnlineScheduler
 from dspark_mini.scheduling.prefix import PrefixScheduler
 from dspark_mini.scheduling.protocol import Scheduler
 from dspark_mini.scheduling.static import FixedLength
+from dspark_mini.scheduling.tiles import TileScheduler
 
 NAMES = ("fixed", "prefix", "async", "online")
 
@@ -67,8 +68,10 @@ def make_scheduler(
 
 
 def default_scheduler(costs: Costs, calibration: Calibration) -> EarlyExit:
-    """Algorithm 1 with draft-side early exit."""
-    return EarlyExit(PrefixScheduler(costs), costs, np.array(calibration.typical))
+    """Algorithm 1 with draft-side early exit. It fills its last tile, where there are tiles."""
+    return EarlyExit(
+        TileScheduler(costs, getattr(costs, "tile", 1)), costs, np.array(calibration.typical)
+    )
 
 
 def for_sampler(scheduler: Any, sampler: Sampler) -> Scheduler:
@@ -77,7 +80,7 @@ def for_sampler(scheduler: Any, sampler: Sampler) -> Scheduler:
     Top-p alone sorts the whole vocabulary, which on a CPU can cost more than the token's pass.
     """
     name = "top_k" if sampler.top_k else "top_p" if sampler.top_p else None
-    ours = type(scheduler) in (EarlyExit, PrefixScheduler, AsyncScheduler)
+    ours = type(scheduler) in (EarlyExit, PrefixScheduler, TileScheduler, AsyncScheduler)
     if not (name and ours and isinstance(scheduler.costs, CostTable)) or sampler.greedy:
         return scheduler
     twin = copy(scheduler)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -147,7 +147,7 @@ def profile(
             break
         for key in list(grid.runs):
             grid.time(key)
-    table = grid.table()
+    table = replace(grid.table(), tile=getattr(target.network.lm_head, "tile", 1))
     if (share := np.median(shares)) < LEAST_SHARE:
         return Profile(table, f"this process got {share:.0%} of the processor")
     if (scatter := grid.scatter(table)) > MOST_SCATTER:

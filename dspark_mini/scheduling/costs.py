@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dspark_mini.errors import DSparkError
+from dspark_mini.errors import DSparkError, require_integer
 
 
 class Costs(Protocol):
@@ -54,6 +54,7 @@ class CostTable:
             It is ``None`` where attention does not pad, since only the number of tokens counts.
         prefill: The time per token of reading a prompt.
         filters: What ``"top_k"``, and ``"top_p"`` without it, add for each token of a pass.
+        tile: The target's products take tokens in groups of this many, and pay for a whole group.
     """
 
     requests: list[int]
@@ -63,6 +64,7 @@ class CostTable:
     ragged: list[float] | None
     prefill: float
     filters: dict[str, float] = field(default_factory=dict)
+    tile: int = 1
 
     def __post_init__(self) -> None:
         for name, axis, start in [("requests", self.requests, 1), ("lengths", self.lengths, 0)]:
@@ -75,6 +77,7 @@ class CostTable:
         rows, columns = len(self.requests), len(self.lengths)
         _require_positive("draft times", self.draft, (rows, columns - 1))
         _require_positive("verify times", self.verify, (rows, columns))
+        require_integer("The cost table's tile", self.tile, 1)
         if self.ragged is not None:
             _require_positive("ragged times", self.ragged, (rows,))
         for extra in dict(self.filters).values():

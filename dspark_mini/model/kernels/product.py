@@ -80,6 +80,8 @@ def multiply(inputs: Any, panels: Any, bias: Any) -> Any:
 class PanelLinear(nn.Module):
     """A frozen ``nn.Linear`` on this kernel. A token's output does not depend on its batch."""
 
+    tile = TOKENS // 2  #: A pass pays for a multiple of this many tokens.
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.outputs, self.inputs = weight.shape
