@@ -107,6 +107,28 @@ def load():
     )
 
 
+def _ratio(table, name):
+    """A ratio with its interval, or a dash where it was not measured."""
+    cells = spans(table, f"{{0.{name}:.2f}} ({{0.{name}_low:.2f}}–{{0.{name}_high:.2f}})")
+    return [cell if "nan" not in cell else "–" for cell in cells]
+
+
+def serving(name="serving"):
+    """The default's rows of ``dspark load``."""
+    table = recorded(name).query("policy == 'default'").replace({"drafter": NAMES})
+    shown = table[["concurrency", "drafter"]].rename(columns={"concurrency": "requests"})
+    shown["tokens/s"] = table.throughput.round().astype(int)
+    labels = {"plain": "plain", "fixed": "the best fixed length", "transformers": "transformers"}
+    for baseline, label in labels.items():
+        if f"against_{baseline}" in table:
+            shown[f"against {label}"] = _ratio(table, f"against_{baseline}")
+    return markdown(shown, table)
+
+
+def serving_float32():
+    return serving("serving_float32")
+
+
 def rehearsal():
     table = recorded("rehearsal")
     return markdown(table[["stage", "seconds", "ram_gib"]].round(1), table)

@@ -223,13 +223,13 @@ def flat_batch() -> HTML:
 
 def lag() -> HTML:
     """Where the asynchronous scheduler gets its budget and its ranking."""
-    canvas, xs = Canvas(170), [110, 320, 530]
+    canvas, xs = Canvas(170), [55, 165, 275]  # narrow enough for a phone
     for x, name in zip(xs, ["round t − 2", "round t − 1", "round t"], strict=True):
         canvas.label(x, 12, name)
-        canvas.box(x, 46, "confidences", "corrected", 110)
-    canvas.box(530, 134, "verify the best K", "anchor", 140)
-    canvas.arrow((110, 60), (110, 134), (460, 134), colour=BLUE)
-    canvas.label(285, 120, "how many: search every budget K", BLUE)
-    canvas.arrow((530, 60), (530, 120), colour=GREEN)
-    canvas.label(540, 90, "which", GREEN, "start")
+        canvas.box(x, 46, "confidences", "corrected", 100)
+    canvas.box(260, 134, "verify the best K", "anchor", 130)
+    canvas.arrow((55, 60), (55, 134), (195, 134), colour=BLUE)
+    canvas.label(65, 90, "how many: the best K", BLUE, "start")
+    canvas.arrow((275, 60), (275, 120), colour=GREEN)
+    canvas.label(285, 90, "which", GREEN, "start")
     return canvas.show("The budget is fixed before the guesses that it will be spent on exist.")
