@@ -16,6 +16,7 @@ from dspark_mini.engine.engine import Engine
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.evaluation.acceptance import resampled_ratio
 from dspark_mini.evaluation.same_text import Script, ScriptedBatch
+from dspark_mini.evaluation.speed import no_collections
 from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
 
@@ -175,6 +176,7 @@ def _unstarted(completion: Completion) -> Completion:
     return replace(completion, token_ids=[], fates=[], rounds=[], finish_reason=None)
 
 
+@no_collections()
 def load_test(
     engines: Mapping[Name, Engine],
     prompts: Sequence[Prompt] | Sequence[Script],

@@ -16,7 +16,7 @@ import torch
 from dspark_mini.engine.engine import Engine
 from dspark_mini.errors import DSparkError
 from dspark_mini.evaluation.acceptance import interval, resampled_ratio
-from dspark_mini.evaluation.speed import timed
+from dspark_mini.evaluation.speed import no_collections, timed
 from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.device import dtype_name
@@ -28,6 +28,7 @@ RAGGED = (8, 1, 1, 2, 1, 4, 1, 1, 3, 1, 1, 2, 1, 3, 1, 1)
 LAUNCH = "from dspark_mini.cli import main; main()"  #: What the ``dspark`` command runs.
 
 
+@no_collections()
 def in_turns(
     cases: Mapping[str, Callable[[], Any]], repeats: int, device: torch.device
 ) -> pd.DataFrame:

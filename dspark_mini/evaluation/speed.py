@@ -1,7 +1,9 @@
 """Timing. Rivals take turns within one process, so that a slow spell hits them all alike."""
 
+import gc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +34,18 @@ def timed(work: Callable[[], T], device: torch.device) -> tuple[T, float]:
     result = work()
     synchronize(device)
     return result, time.perf_counter() - start
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Pause the garbage collector, as ``timeit`` does. A full pass outlasts many rounds."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @torch.inference_mode()
