@@ -131,7 +131,7 @@ class Checks:
 
     def profile(self, name: str) -> Verdict:
         """The cost table has more than one batch size, and Algorithm 1 can decode by it."""
-        costs = profile(self.target, drafter := _drafter(name, self.target))
+        costs = profile(self.target, drafter := _drafter(name, self.target)).table
         engine = Engine(self.target, drafter, PrefixScheduler(costs))
         length = accepted_length(engine.generate(self.prompts, TOKENS, seed=0))
         found = f"batches of up to {max(costs.requests)}, and an accepted length of {length:.2f}"

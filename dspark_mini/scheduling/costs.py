@@ -88,7 +88,7 @@ class CostTable:
         """The time to draft ``slots`` guesses for each request and verify ``guesses`` in all."""
         if (requests, slots) not in self._curves:  # every round asks
             self._curves[requests, slots] = self._curve(requests, slots)
-        return np.interp(guesses, *self._curves[requests, slots])
+        return np.interp(np.asarray(guesses, float), *self._curves[requests, slots])
 
     def filtered(self, name: str) -> "CostTable":
         """The table for sampling with one of its ``filters``."""
