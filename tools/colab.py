@@ -16,6 +16,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from functools import partial
@@ -87,6 +88,8 @@ def rehearse(cells, uploads, target="qwen3-mini", gpu=True):
     """Run a notebook's cells as if on a fresh machine, and return what went wrong."""
     if "dspark-mini" in installed():
         subprocess.run([sys.executable, "-m", "pip", "uninstall", "-qy", "dspark-mini"], check=True)
+    # Numba's cache outlives that, and its folder would pass for the library.
+    shutil.rmtree(Path(sysconfig.get_path("purelib")) / "dspark_mini", ignore_errors=True)
     before, faults = installed(), []
     if gpu:
         cells = [new_code_cell(START_GPU), *cells, new_code_cell(CHECK_GPU)]
