@@ -40,17 +40,18 @@ import sys
 from pathlib import Path
 
 import pretend_colab
-from dspark_mini import Engine, colab, lab as lab_module, load_drafter
+from dspark_mini import Engine, colab, lab as lab_module, load_drafter, prepare
 from dspark_mini.drafters.loading import default_drafter
+from dspark_mini.prompts import shipped_prompts
 
 sys.modules |= pretend_colab.modules({drive!r}, {downloads!r})
 colab.MOUNT = Path("drive").absolute()
+prepare.shipped_prompts = lambda split: shipped_prompts(split, 6)  # they run out before the time
 if not {trains}:
     lab_module.prepare = lambda *arguments: None  # so the drafter must come from elsewhere
-lab.prepare("dspark", minutes={minutes})
+lab.prepare("dspark")
 assert pretend_colab.ASKED == {asked}, pretend_colab.ASKED
 Engine(target, load_drafter(default_drafter(target), target), "fixed").generate(["Hi"], 8)"""
-MINUTES = 0.75  #: Of training.
 
 
 def canonical(name):
@@ -122,7 +123,7 @@ def rehearse_training_once(wheel, accepted):
         offers = [["drive"], ["drive"]] if accepted else [["drive", "download"], []]
         for trains, asked in zip((True, False), offers, strict=True):
             places = {"drive": kept if accepted else None, "downloads": kept}
-            source = WANT_A_DRAFTER.format(trains=trains, asked=asked, minutes=MINUTES, **places)
+            source = WANT_A_DRAFTER.format(trains=trains, asked=asked, **places)
             cells = [new_code_cell(setup_source()), new_code_cell(source)]
             if faults := rehearse(cells, [wheel, *Path(kept).glob("*.zip")], target):
                 return faults
