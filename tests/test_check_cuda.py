@@ -27,8 +27,8 @@ from dspark_mini.training import muon
 
 Graphs._record = lambda self, work, layout: work
 correctness.AUDIT_SAMPLES, correctness.TRAINING_STEPS, correctness.TOKENS = 100, 4, 16
-profile.SWEEPS, profile.BATCH_SIZES = 1, (1, 2)
-correctness.profile = lambda *models: profile.profile(*models, seconds=1e6)
+profile.SWEEPS, profile.BATCH_SIZES, profile.MOST_SCATTER = 1, (1, 2), float("inf")
+profile.processor_share = lambda device: 1
 checks = correctness.Checks(torch.device("cuda"), torch.float16)
 checks.prompts = checks.prompts[::2]
 graphs = {name: check for name, check in checks.named(True).items() if "greedy" in name}
@@ -39,8 +39,8 @@ assert not pretend_gpu.FAULTS, pretend_gpu.FAULTS
 
 push, orthogonalise = Matches.push, muon.orthogonalise
 Matches.push = lambda self, token: (token.tolist(), push(self, token))
-muon.orthogonalise = lambda matrix, dtype: orthogonalise(matrix, dtype) + torch.finfo(dtype).eps
-profile.BATCH_SIZES, checks.dtype = (1,), torch.bfloat16
+muon.orthogonalise = lambda matrix, dtype: orthogonalise(matrix.to(dtype).float(), dtype)
+profile.processor_share = lambda device: 0.1
 for name in ("reads, dspark-lookup", "update, Muon", "profile, dspark"):
     assert not checks.named()[name]()[0], f"{name} missed a planted mistake"
 

@@ -130,12 +130,12 @@ class Checks:
         return reads.count <= 2, f"{reads.count} reads from the device in a round"
 
     def profile(self, name: str) -> Verdict:
-        """The cost table has more than one batch size, and Algorithm 1 can decode by it."""
-        costs = profile(self.target, drafter := _drafter(name, self.target)).table
+        """The timing is steady enough for its table to be kept, and Algorithm 1 decodes by it."""
+        costs, doubt = profile(self.target, drafter := _drafter(name, self.target))
         engine = Engine(self.target, drafter, PrefixScheduler(costs))
         length = accepted_length(engine.generate(self.prompts, TOKENS, seed=0))
         found = f"batches of up to {max(costs.requests)}, and an accepted length of {length:.2f}"
-        return len(costs.requests) > 1, found
+        return not doubt, f"{doubt}; {found}" if doubt else found
 
     def muon(self, _: str) -> Verdict:
         """Muon's update of a tiny gradient is close to the one that float32 gives."""
