@@ -73,7 +73,7 @@ class _WithSlope(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None]:
         return context.saved_tensors[0].mul_(outer), None, None
 
 

@@ -66,10 +66,10 @@ def quick_losses(
     from dspark_mini.training.fused import fused_losses  # it needs Numba
 
     if model.config.autoregressive:
-        predicted = base_logits(model, unrolled_hidden(model, batch, slots)), None
+        logits, confidence = base_logits(model, unrolled_hidden(model, batch, slots)), None
     else:
-        predicted = draft_logits(model, packed_hidden(model, batch.features, slots), slots)
-    return fused_losses(model, batch, slots, *predicted, temperature, coefficients)
+        logits, confidence = draft_logits(model, packed_hidden(model, batch.features, slots), slots)
+    return fused_losses(model, batch, slots, logits, confidence, temperature, coefficients)
 
 
 def train(
