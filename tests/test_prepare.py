@@ -190,6 +190,13 @@ def test_the_command_records_its_result(bare, monkeypatch, tmp_path):
     assert "nothing to save" in str(again.exception)
 
 
+def test_train_takes_a_batch_size(tmp_path):
+    sizes = ["--per-domain", "2", "--max-new-tokens", "6", "--steps", "1", "--batch-size", "3"]
+    command = ["train", "--target", "qwen3-mini", "--out", str(tmp_path / "out"), *sizes]
+    CliRunner().invoke(app, command, catch_exceptions=False)
+    assert training_record(tmp_path / "out")["recipe"]["batch_size"] == 3
+
+
 def shorter(race, target, decoders, prompts, tokens, **options):
     return race(target, decoders, prompts[:2], 4)
 

@@ -30,6 +30,9 @@ def train(
     recipe_name: Annotated[str, Option("--recipe", help="small or paper.")] = "small",
     steps: Annotated[int | None, Option(min=1, help="[default: the recipe's epochs]")] = None,
     layers: Annotated[int | None, Option(min=1, help="[default: the recipe's]")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Sequences per step. [default: the recipe's]")
+    ] = None,
     full_vocabulary: Annotated[
         bool, Option("--full-vocabulary", help="Let it guess any token, whatever the recipe.")
     ] = False,
@@ -63,6 +66,7 @@ def train(
         kind = _kept_kind(load_model(start, target), asked)
     recipe = named_recipe(recipe_name, kind := kind or "dspark")
     recipe = replace(recipe, layers=layers or recipe.layers)
+    recipe = replace(recipe, batch_size=batch_size or recipe.batch_size)
     if full_vocabulary:
         recipe = replace(recipe, draft_vocabulary=None)
     size = 7 if block_size is None else block_size
