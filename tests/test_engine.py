@@ -1,14 +1,19 @@
+import itertools
 import math
 import random
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 import torch
 from conftest import PARITY
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.stats import kstest
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target, sampling
 from dspark_mini.decode import begin, plain_decode, speculative_decode
+from dspark_mini.engine import backlog
 from dspark_mini.engine import engine as engine_module
 from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
@@ -102,6 +107,40 @@ def test_verifying_a_few_requests_at_a_time_changes_nothing(tiny, tiny_dspark):
     while batch.running:
         batch.step()
     assert completions == engine.generate(prompts, 12, temperature=0)
+
+
+class Pausing(FixedLength):
+    """Drafts only in the rounds that it is told to."""
+
+    def __init__(self, pattern):
+        super().__init__()
+        self.pattern = itertools.cycle(pattern)
+
+    def slots(self, requests, block_size):
+        return block_size * next(self.pattern)
+
+
+@pytest.mark.parametrize("name", ["dspark_markov", "eagle3"])
+@settings(max_examples=8)
+@given(pattern=st.lists(st.booleans(), min_size=1, max_size=6), limit=st.sampled_from([4, 512]))
+def test_a_drafter_that_catches_up_drafts_as_if_it_had_seen_every_pass(tiny, name, pattern, limit):
+    drafter, prompts = load_drafter(PARITY / name, tiny), [[i] * (1 + i) for i in range(5)]
+    with patch.object(backlog, "PASS_TOKENS", limit):
+        run = Engine(tiny, drafter, Pausing(pattern), max_batch=3).generate(prompts, 9, 0)
+    for completion in run:
+        known = len(completion.prompt_ids) + 1
+        for round in completion.rounds:
+            text, cache = completion.sequence[:known], drafter.new_cache(99, 1)
+            drafter.observe(cache, tiny.read(text[:-1], None, drafter.feature_layers))
+            fresh = drafter.draft(cache, {0: text}, Sampler(0)).tokens[0].tolist()
+            assert round.guesses == fresh[: len(round.guesses)]
+            known += round.gained
+
+
+def test_a_drafter_that_is_never_asked_does_no_work(tiny, tiny_dspark):
+    with patch.object(type(tiny_dspark), "observe") as observe:
+        Engine(tiny, tiny_dspark, Pausing([False]), max_batch=2).generate([PROMPT] * 3, 9)
+    observe.assert_not_called()
 
 
 def test_two_streams_of_one_engine_do_not_disturb_each_other(tiny, tiny_dspark):

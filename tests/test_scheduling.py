@@ -198,6 +198,12 @@ def test_early_exit_stops_drafting_and_starts_again():
     assert best_slots(np.array([[0.9, 0.0]]), 1, TABLE) == 1
 
 
+def test_early_exit_does_not_probe_where_no_guess_could_pay():
+    saturated = Curve([1 / tokens for tokens in range(1, 13)])
+    scheduler = EarlyExit(FixedLength(), saturated, np.array([[0.9, 0.8]]))
+    assert not any(scheduler.slots(4, 2) for _ in range(200))
+
+
 def test_a_cost_table_returns_what_was_measured_and_joins_the_dots():
     assert TABLE.seconds(4, 0, 0) == 12
     assert TABLE.seconds(4, 2, [2, 8]).tolist() == pytest.approx([4 + 16, 4 + 20])

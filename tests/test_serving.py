@@ -137,7 +137,7 @@ def test_a_thousand_mixed_requests_share_one_small_cache(tiny, tiny_dspark, monk
     assert [c.prompt_ids for c in completions] == prompts
     assert all(c.finish_reason for c in completions)
     assert len({len(c.token_ids) for c in completions}) > 10
-    assert caches == [(23 + 20 + 5, 32)]
+    assert caches == [(23 + 20 + 5,), (23 + 20 + 5, 32)]  # one row is made first, to weigh it
 
 
 def test_the_engine_is_usable_after_an_interrupt(mini, dspark, monkeypatch):

@@ -44,7 +44,10 @@ class Drafter:
         """Working memory for ``rows`` requests of up to ``capacity`` tokens. By default, none."""
 
     def observe(self, cache: Any, output: TargetOutput) -> None:
-        """Take note of a target pass. It includes guesses that will turn out to be rejected."""
+        """Take note of a target pass. It includes guesses that will turn out to be rejected.
+
+        The engine holds back prompts and plain rounds until the next draft, and may join them.
+        """
 
     def forget(self, cache: Any, row: int) -> None:
         """A request has finished, and another may get its row. Drop what the cache knows of it."""

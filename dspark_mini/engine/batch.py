@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.backlog import Backlog
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.frozen import quick_sampler
@@ -76,6 +77,7 @@ class RunningBatch:
         self.draft_cache = drafter.new_cache(capacity, rows) if drafter else None
         self.shortened = cache((drafter or Drafter()).shortened)
         self.running: dict[int, Request] = {}
+        self.backlog = Backlog()
         # A CPU is fastest on a few distributions at a time, which stay in its cache.
         values = 2**20 if target.device.type == "cpu" else 2**26
         self.rows_at_once = max(1, values // target.config.vocab_size)
@@ -100,7 +102,7 @@ class RunningBatch:
         prompts = {row: completion.prompt_ids for row, (_, completion) in newcomers.items()}
         last_states = {}
         for chunk in _prefill_chunks(prompts):
-            hidden = self._read(chunk).hidden
+            hidden = self._read(chunk, observe=False).hidden
             ends = accumulate(len(tokens) for tokens in chunk.values())
             last_states.update({row: hidden[end - 1] for row, end in zip(chunk, ends, strict=True)})
         self.running = dict(sorted((self.running | newcomers).items()))
@@ -112,44 +114,48 @@ class RunningBatch:
         """Run one round for every request. Those that finish leave the batch."""
         start, step = time.perf_counter(), Step(list(self.running.values()))
         anchors = {row: completion.token_ids[-1:] for row, (_, completion) in self.running.items()}
+        if self.drafter is not None:
+            step.slots = slots_to_draft(self.scheduler, len(anchors), self.drafter.block_size)
+        planned = time.perf_counter()
+        if self.drafter is not None and step.slots:
+            for output in self.backlog.take():
+                self.drafter.observe(self.draft_cache, output)
+        caught_up = time.perf_counter()
         draft = self._draft(step)
+        step.schedule_seconds += planned - start
         verifying = time.perf_counter()
         if draft is None or not step.guesses:
-            verdicts = self._sample(self._read(anchors).hidden)
+            verdicts = self._sample(self._read(anchors, observe=step.slots > 0).hidden)
         else:
             verdicts = self._verify(anchors, draft)
         step.verify_seconds = time.perf_counter() - verifying
         self._commit(list(anchors), verdicts)
         step.seconds = time.perf_counter() - start
-        report_time(self.scheduler, len(anchors), step.slots, step.guesses, step.seconds)
+        own_seconds = step.seconds - (caught_up - planned)
+        report_time(self.scheduler, len(anchors), step.slots, step.guesses, own_seconds)
         return step
 
     def _draft(self, step: Step) -> Draft | None:
         """Draft for every request, cut to the scheduled lengths, and note it all in ``step``."""
-        drafter, draft, start = self.drafter, None, time.perf_counter()
-        if drafter is None:
+        drafter, start = self.drafter, time.perf_counter()
+        if drafter is None or not step.slots:
             return None
-        step.slots = slots_to_draft(self.scheduler, len(self.running), drafter.block_size)
-        if step.slots:
-            drafting = time.perf_counter()
-            if step.slots < drafter.block_size:
-                drafter = self.shortened(step.slots)
-            sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
-            draft = drafter.draft(self.draft_cache, sequences, self.sampler)
-            if drafter.calibration is not None:
-                logits = drafter.calibration.logits(
-                    draft.confidence_logits, draft.probs, self.sampler
-                )
-                draft = replace(draft, confidence_logits=logits)
-            draft = draft.fetched(self.sampler)
-            step.draft_seconds = time.perf_counter() - drafting
+        if step.slots < drafter.block_size:
+            drafter = self.shortened(step.slots)
+        sequences = {row: completion.sequence for row, (_, completion) in self.running.items()}
+        draft = drafter.draft(self.draft_cache, sequences, self.sampler)
+        if drafter.calibration is not None:
+            logits = drafter.calibration.logits(draft.confidence_logits, draft.probs, self.sampler)
+            draft = replace(draft, confidence_logits=logits)
+        draft = draft.fetched(self.sampler)
+        step.draft_seconds = time.perf_counter() - start
 
-            if drafter.ends_at_stop:
-                pairs = zip(step.requests, draft.tokens.tolist(), strict=True)
-                draft = draft.cut([completion.up_to_stop(row) for (_, completion), row in pairs])
-            request_ids = [request_id for request_id, _ in step.requests]
-            draft = draft.cut(scheduled_lengths(self.scheduler, request_ids, draft.confidence()))
-            step.guesses = sum(draft.lengths)
+        if drafter.ends_at_stop:
+            pairs = zip(step.requests, draft.tokens.tolist(), strict=True)
+            draft = draft.cut([completion.up_to_stop(row) for (_, completion), row in pairs])
+        request_ids = [request_id for request_id, _ in step.requests]
+        draft = draft.cut(scheduled_lengths(self.scheduler, request_ids, draft.confidence()))
+        step.guesses = sum(draft.lengths)
         step.schedule_seconds = time.perf_counter() - start - step.draft_seconds
         return draft
 
@@ -157,7 +163,7 @@ class RunningBatch:
         """Send the target the anchors and the scheduled guesses, and nothing else."""
         guesses = [row[:n] for row, n in zip(draft.tokens.tolist(), draft.lengths, strict=True)]
         output = self._read(
-            {row: anchors[row] + g for row, g in zip(anchors, guesses, strict=True)}
+            {row: anchors[row] + g for row, g in zip(anchors, guesses, strict=True)}, observe=True
         )
         target_logits, verdicts = self.target.logits(output.hidden), []
         first_row = [0, *accumulate(length + 1 for length in draft.lengths)]
@@ -173,11 +179,15 @@ class RunningBatch:
         logits = [] if draft.confidence_logits is None else draft.confidence_logits.tolist()
         return list(zip(guesses, accepted, next_tokens, logits or [()] * len(guesses), strict=True))
 
-    def _read(self, tokens: dict[int, list[int]]) -> TargetOutput:
+    def _read(self, tokens: dict[int, list[int]], observe: bool) -> TargetOutput:
+        """A target pass. Unless ``observe``, the drafter sees it only when it next has to draft."""
         if self.drafter is None:
             return self.target.read(tokens, self.cache)
         output = self.target.read(tokens, self.cache, self.drafter.feature_layers)
-        self.drafter.observe(self.draft_cache, output)
+        if observe:
+            self.drafter.observe(self.draft_cache, output)
+        else:
+            self.backlog.add(output)
         return output
 
     def _sample(self, hidden: Tensor) -> list[Verdict]:
@@ -193,6 +203,7 @@ class RunningBatch:
             completion.commit(*verdict)
             if completion.finish_reason:
                 del self.running[row]
+                self.backlog.drop(row)
                 self.cache.rollback(0, row)
                 if self.drafter is not None:
                     self.drafter.forget(self.draft_cache, row)

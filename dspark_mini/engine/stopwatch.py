@@ -9,6 +9,7 @@ import torch
 
 from dspark_mini.completion import Completion
 from dspark_mini.drafters.protocol import Drafter
+from dspark_mini.engine.backlog import Backlog
 from dspark_mini.engine.batch import RunningBatch, Step
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.target import Target
@@ -54,7 +55,7 @@ class Stopwatch:
         """One round in which each request submits its length's worth of guesses."""
         batch = self._batch(len(lengths))
         batch.restart(_Scripted(lengths), sampler)
-        batch.cache.lengths = [CONTEXT] * batch.rows
+        batch.cache.lengths, batch.backlog = [CONTEXT] * batch.rows, Backlog()
         if isinstance(batch.draft_cache, KVCache):  # some drafters catch up on what they lack
             batch.draft_cache.lengths = [CONTEXT - 1] * batch.rows
         batch.running = {

@@ -11,6 +11,7 @@ MEMORY = 128  #: Survival values remembered for each slot.
 PER_ROUND = 8  #: The most that one round replaces, so that the memory spans many rounds.
 PLAN_EVERY = 16  #: Rounds between plans, while the batch size stays the same.
 PROBE_EVERY = 64  #: Rounds between drafts of one more slot, in case the text has become easier.
+EASY = 0.8  #: There is no such probe at a load where guesses that pass this often could not pay.
 
 
 def best_slots(survival: np.ndarray, requests: int, costs: Costs) -> int:
@@ -51,7 +52,11 @@ class EarlyExit:
             self.plans.clear()
         if requests not in self.plans:
             self.plans[requests] = best_slots(self.recent, requests, self.costs)
-        return min(block_size, self.plans[requests] + (self.rounds % PROBE_EVERY == 0))
+        probe = self.rounds % PROBE_EVERY == 0
+        if probe and not self.plans[requests]:
+            easy = EASY ** np.arange(1, self.recent.shape[1] + 1)
+            probe = best_slots(easy[None], requests, self.costs) > 0
+        return min(block_size, self.plans[requests] + probe)
 
     def choose(self, request_ids: Sequence[int], confidence: np.ndarray) -> Sequence[int]:
         """Remember some of these drafts, and ask the inner scheduler."""
