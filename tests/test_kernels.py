@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 
 from dspark_mini import DSparkError, Engine, load_drafter, load_target
 from dspark_mini.decode import begin
-from dspark_mini.drafters.lookup import LookupDrafter, Matches
+from dspark_mini.drafters.lookup import LookupDrafter, LookupHead, Matches
+from dspark_mini.drafters.lookup_file import fastest_lookup
 from dspark_mini.engine import engine as engine_module
 from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.frozen import freeze, quick_sampler
-from dspark_mini.model.layer import DecoderLayer, rotation_at
+from dspark_mini.model.layer import DecoderLayer, RMSNorm, rotation_at
 from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.linear import packed
 from dspark_mini.sampling import Sampler
@@ -110,6 +111,33 @@ def test_a_fused_layer_equals_the_layer(mini, family, dtype):
         rotation = rotation_at(layout.positions, config, cache.dtype)
         outputs.append(module(hidden.to(cache.dtype), rotation, cache.attends(layout)[0]).float())
     torch.testing.assert_close(*outputs, **CLOSE[dtype])
+
+
+class Doubled(RMSNorm):
+    def forward(self, hidden):
+        return 2 * super().forward(hidden)
+
+
+@pytest.mark.parametrize(
+    "make", [torch.nn.LayerNorm, lambda n: Doubled(n, 1e-6), lambda n: RMSNorm(n, 3.0)]
+)
+def test_a_norm_of_the_readers_own_is_what_runs(tiny, make):
+    layer, hidden = DecoderLayer(tiny.config), torch.randn(2, tiny.config.hidden_size)
+    layer.post_attention_layernorm = make(tiny.config.hidden_size)
+    rotation = rotation_at(torch.arange(2), tiny.config, torch.float32)
+    expected = layer.requires_grad_(False)(hidden, rotation, lambda q, k, v: q.flatten(1))
+    freeze(layer)
+    torch.testing.assert_close(layer(hidden, rotation, lambda q, k, v: q.flatten(1)), expected)
+
+
+def test_wrong_sizes_never_reach_a_kernel(tiny, tiny_dspark):
+    rotation = rotation_at(torch.arange(2), tiny.config, torch.float32)
+    with pytest.raises(DSparkError, match="Attention must give"):
+        tiny.network.layers[0](tiny.embedding[:2], rotation, lambda q, k, v: q.flatten(1)[:1])
+    with pytest.raises(DSparkError, match="lookup head needs"):
+        Engine(tiny, fastest_lookup(tiny_dspark, LookupHead(3)), "fixed").generate([[1]], 3)
+    with pytest.raises(DSparkError, match="at least one token"):
+        tiny.read([])
 
 
 @given(tokens=st.integers(0, 21), outputs=st.integers(1, 99), half=st.integers(1, 40))

@@ -94,7 +94,8 @@ class EagleDrafter(TrainedDrafter[EagleModel]):
         if type(layer) is EagleLayer and kernels.usable(self.target.device, self.dtype):
             from dspark_mini.drafters.eagle_fused import FusedEagleLayer
 
-            layer.__class__ = FusedEagleLayer
+            if FusedEagleLayer.suits(layer):
+                layer.__class__ = FusedEagleLayer
 
     def new_cache(self, capacity: int, rows: int) -> EagleCache:
         """Room for one layer's keys and values, and for the states."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dspark_mini.drafters.lookup import LONGEST, TEMPERATURE, LookupDrafter, LookupHead
+from dspark_mini.errors import DSparkError
 from dspark_mini.model.kernels.sampler import softmax
 from dspark_mini.model.kernels.simd import as_array, kernel, largest, widen
 from dspark_mini.sampling import Sampler
@@ -94,8 +95,11 @@ class FusedLookupDrafter(LookupDrafter):
         for row, tokens in enumerate(sequences.values()):
             text[row, : len(tokens)] = tokens
         support, slots = np.tile(np.append(vocabulary, 0), (len(rows), self.block_size, 1)), []
+        shapes = (len(rows), len(vocabulary)), (len(rows), self.head.by_state.in_features)
         for k in range(self.block_size):
             logits, hidden = map(as_array, step(guess))
+            if (logits.shape, hidden.shape) != shapes:  # a kernel checks nothing
+                raise DSparkError(f"The lookup head needs logits and states of {shapes}.")
             found = mix(logits, hidden, text, sizes + k, k + 1, index, head)
             mixed, support[:, k, -1], confidence = found
             probs = sampler.probs(torch.from_numpy(mixed))

@@ -18,9 +18,12 @@ def freeze(model: nn.Module) -> None:
     if weight is not None and kernels.usable(weight.device, weight.dtype):
         from dspark_mini.model.kernels.layer import FusedLayer, FusedNorm  # they need Numba
 
-        faster = {DecoderLayer: FusedLayer, RMSNorm: FusedNorm}
         for part in model.modules():  # a subclass may have a forward of its own, and is left
-            part.__class__ = faster.get(type(part), type(part))
+            if type(part) is RMSNorm:
+                part.__class__ = FusedNorm
+        for part in model.modules():
+            if type(part) is DecoderLayer and FusedLayer.suits(part):
+                part.__class__ = FusedLayer
 
 
 def quick_sampler(sampler: Sampler, dtype: torch.dtype) -> Sampler:

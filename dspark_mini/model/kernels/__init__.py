@@ -40,7 +40,7 @@ def _loaded(dtype: torch.dtype) -> bool:
         from dspark_mini.model.kernels import trial
 
         trial.run(dtype)
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
+    except Exception as error:  # Numba and its cache fail in many ways, and PyTorch's forms work
         say(f"The CPU kernels cannot run here, so decoding is slower: {error}".splitlines()[0])
         return False
     return True

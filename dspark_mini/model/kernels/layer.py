@@ -9,6 +9,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
+from dspark_mini.errors import DSparkError
 from dspark_mini.model.kernels.simd import (
     as_array,
     as_tensor,
@@ -123,6 +124,12 @@ class FusedNorm(RMSNorm):
 class FusedLayer(DecoderLayer):
     """A frozen :class:`.DecoderLayer`: the same steps, on kernels."""
 
+    @staticmethod
+    def suits(layer: DecoderLayer) -> bool:
+        """Whether the layer's norms are all the library's, and alike."""
+        norms = [part for name, part in layer.named_children() if name.endswith("norm")]
+        return all(type(part) is FusedNorm and part.eps == norms[0].eps for part in norms)
+
     @cached_property
     def arrays(self) -> SimpleNamespace:
         """Its norms' weights and its products, under their modules' names. Modules are slow."""
@@ -159,7 +166,9 @@ class FusedLayer(DecoderLayer):
         return split_heads(parts.qkv_proj(normed), self.heads, self.kv_heads, *norms, cos, sin)
 
     def _update(self, stream: np.ndarray, attended: np.ndarray) -> Tensor:
-        parts = self.arrays
+        parts, shape = self.arrays, (len(stream), self.heads * self.head_dim)
+        if attended.shape != shape or attended.dtype != stream.dtype:
+            raise DSparkError(f"Attention must give {shape}, in the precision of its queries.")
         stream = added(stream, parts.o_proj(attended))
         normed = normalised(stream, parts.post_attention_layernorm, parts.eps)
         return as_tensor(added(stream, parts.down_proj(gated(parts.gate_up_proj(normed)))))

@@ -103,7 +103,7 @@ def exp(x: Any) -> Any:
     return total * _two_to_the(whole)
 
 
-@njit(fastmath=True, cache=True)
+@njit(fastmath={"nnan", "nsz", "reassoc"}, cache=True)
 def largest(values: Any) -> Any:
     """The largest of ``values``. It may overlook a NaN, which lets it be vectorised."""
     best = widen(values[0])

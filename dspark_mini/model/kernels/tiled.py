@@ -23,7 +23,7 @@ class TiledStore:
 
     def __init__(self, layers: int, shape: tuple[int, int, int, int], dtype: torch.dtype) -> None:
         self.rows, kv_heads, self.capacity, head_dim = shape
-        tiles, width = math.ceil(self.capacity / LANES), head_dim + -head_dim % LANES
+        tiles, width = math.ceil(max(1, self.capacity) / LANES), head_dim + -head_dim % LANES
         keys = _untouched((layers, self.rows, kv_heads, tiles, head_dim, LANES), dtype)
         values = _untouched((layers, self.rows, kv_heads, tiles * LANES, width), dtype)
         self.keys, self.values = list(keys), list(values)
