@@ -29,8 +29,9 @@ def test_verdicts(ours, verdict):
 
 def test_the_readme_repeats_the_recorded_figures():
     lengths = recorded("table1").query("domain == 'mean' and temperature == 0.7").accepted_length
-    speeds = recorded("speed").query("temperature == 0.7").set_index("decoder").tokens_per_s
-    ratios = speeds.dspark / speeds.filter(like="transformers").max(), speeds.dspark / speeds.plain
+    races = [recorded(name).set_index("decoder") for name in ("race", "race_greedy")]
+    columns = ["against_transformers", "speedup"]
+    ratios = [ratio for race in races for ratio in race.loc["dspark-lookup, scheduled", columns]]
     for figure in [*map("{:.2f}".format, lengths), *map("{:.1f}x".format, ratios)]:
         assert figure in page("README.md")
 

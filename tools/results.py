@@ -59,12 +59,14 @@ def speed():
     return _race(recorded("speed").query("temperature < 1"), "temperature")
 
 
-def speed_float32():
-    return _race(recorded("speed_float32").query("temperature < 1"), "temperature")
+def race():
+    return _race(
+        pd.concat(map(recorded, ["race_greedy", "race"]), ignore_index=True), "temperature"
+    )
 
 
-def batched():
-    return _race(recorded("batched").query("requests > 1"))
+def race_float32():
+    return _race(recorded("race_float32"))
 
 
 def long():
@@ -87,7 +89,7 @@ def classic():
 
 
 def rounds():
-    table = recorded("rounds").replace({"decoder": NAMES})
+    table = recorded("race").dropna(subset="round_ms")
     times = table.filter(like="_ms").round(1).rename(columns=lambda name: name[:-3])
     return markdown(pd.concat([table.decoder, times], axis=1), table)
 
@@ -113,9 +115,9 @@ def _ratio(table, name):
     return [cell if "nan" not in cell else "–" for cell in cells]
 
 
-def serving(name="serving"):
+def serving():
     """The default's rows of ``dspark load``."""
-    table = recorded(name).query("policy == 'default'").replace({"drafter": NAMES})
+    table = recorded("serving").query("policy == 'default'").replace({"drafter": NAMES})
     shown = table[["concurrency", "drafter"]].rename(columns={"concurrency": "requests"})
     shown["tokens/s"] = table.throughput.round().astype(int)
     labels = {"plain": "plain", "fixed": "the best fixed length", "transformers": "transformers"}
@@ -123,10 +125,6 @@ def serving(name="serving"):
         if f"against_{baseline}" in table:
             shown[f"against {label}"] = _ratio(table, f"against_{baseline}")
     return markdown(shown, table)
-
-
-def serving_float32():
-    return serving("serving_float32")
 
 
 def rehearsal():

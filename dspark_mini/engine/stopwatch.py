@@ -81,5 +81,6 @@ class Stopwatch:
             batch = RunningBatch(self.target, self.drafter, _Scripted([]), sampler, rows, capacity)
             if self.graphs:
                 batch.use_graphs()
+            batch.cache.occupy()
             self.batches[rows] = batch
         return self.batches[rows]

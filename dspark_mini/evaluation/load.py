@@ -11,7 +11,7 @@ import pandas as pd
 
 from dspark_mini.completion import Completion
 from dspark_mini.decode import begin
-from dspark_mini.engine.batch import Request, Step
+from dspark_mini.engine.batch import Request, RunningBatch, Step
 from dspark_mini.engine.engine import Engine
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.evaluation.acceptance import resampled_ratio
@@ -198,10 +198,14 @@ def load_test(
             for p in prompts
         ]
         sampler = Sampler(temperature, seed=seed, device=engine.target.device)
-        make = ScriptedBatch if isinstance(prompts[0], Script) else Engine.new_batch
-        tests[name] = LoadTest(
-            make(engine, completions, sampler), list(enumerate(completions)), arrivals
-        )
+        server: ScriptedBatch | RunningBatch
+        if isinstance(prompts[0], Script):
+            server = ScriptedBatch(engine, completions, sampler)
+        else:
+            server = engine.new_batch(completions, sampler)
+        # Fresh memory is slower for some of the engines than for others.
+        (server.batch if isinstance(server, ScriptedBatch) else server).cache.occupy()
+        tests[name] = LoadTest(server, list(enumerate(completions)), arrivals)
     active = list(tests.values())
     while active:
         test = min(active, key=LoadTest.progress)

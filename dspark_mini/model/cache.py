@@ -51,6 +51,13 @@ class KVCache:
         """Each layer's values, likewise."""
         return self.store.values
 
+    def occupy(self, most_bytes: int = 2**30) -> None:
+        """Before a timing: have an empty cache take its memory now, as one in use already has."""
+        tensors = self.keys + self.values
+        if sum(tensor.nbytes for tensor in tensors) <= most_bytes:
+            for tensor in tensors:
+                tensor.zero_()
+
     def use_graphs(self) -> None:
         """Before any pass: let :meth:`run` pad to a few sizes, and replay CUDA graphs."""
         if not isinstance(self.store, PaddedStore):  # a CPU rehearses what a GPU would run
