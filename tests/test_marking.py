@@ -240,3 +240,9 @@ def test_bad_input_is_refused_before_any_work(tmp_path, out, options, message):
     with pytest.raises(ValueError, match=message):
         mark_class(tmp_path / "class", tmp_path / out, **options)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_no_cell_has_the_name_of_another_chapters_question():
+    owners = {q.name: number for number, (_, questions) in BOOK.items() for q in questions}
+    for number, (notebook, _) in BOOK.items():
+        assert all(owners.get(cell.id, number) == number for cell in notebook.cells)
