@@ -8,7 +8,8 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -100,12 +101,8 @@ def workspace(key: str) -> Iterator[Path]:
 
     After a kill, the next call gets the folder back if it has the same ``key``, or else removes it.
     """
-    user = os.getuid() if hasattr(os, "getuid") else 0
-    root = Path(tempfile.gettempdir()) / f"dspark-mini-{user}"
+    root = _private_folder()
     with _writing(root):
-        root.mkdir(0o700, exist_ok=True)
-        if root.lstat().st_uid != user:
-            raise PermissionError("it belongs to another user, so set TMPDIR")
         for other in [path for path in root.iterdir() if path.is_dir() and path.name != key]:
             with suppress(Timeout), FileLock(f"{other}.lock", timeout=0):  # a live run holds it
                 remove(other)
@@ -114,6 +111,34 @@ def workspace(key: str) -> Iterator[Path]:
             yield root / key
         finally:
             remove(root / key)
+
+
+def claimed(paths: Iterable[Path]) -> Iterator[Path]:
+    """Yield each path once, while no other run of this user on this machine is at work on it.
+
+    A path that another run holds is put off to the end, and then waited for.
+    """
+    root, queue = _private_folder(), deque((path, 0) for path in paths)
+    while queue:
+        path, patience = queue.popleft()
+        lock = FileLock(root / f"claim-{digest(str(path.resolve()))[:2]}.lock")  # few, and reused
+        try:
+            held = lock.acquire(timeout=patience)
+        except Timeout:
+            queue.append((path, -1))
+        else:
+            with held:
+                yield path
+
+
+def _private_folder() -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    root = Path(tempfile.gettempdir()) / f"dspark-mini-{user}"
+    with _writing(root):
+        root.mkdir(0o700, exist_ok=True)
+        if root.lstat().st_uid != user:
+            raise PermissionError("it belongs to another user, so set TMPDIR")
+    return root
 
 
 def require_unused(path: Path) -> None:

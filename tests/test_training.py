@@ -1,7 +1,9 @@
 import json
 import math
 import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -21,6 +23,7 @@ from dspark_mini.drafters.checkpoint import (
 from dspark_mini.drafters.heads import MarkovHead
 from dspark_mini.drafters.loading import as_drafter, drafter_folder
 from dspark_mini.model.config import ModelConfig
+from dspark_mini.model.layer import keys_and_values, rotation_at
 from dspark_mini.model.synthetic import random_target
 from dspark_mini.prompts import Prompt, shipped_prompts
 from dspark_mini.storage import DATA
@@ -141,6 +144,48 @@ def test_muon_agrees_with_pytorchs():
         moves.append(weight - start)
     assert (moves[0] - moves[1]).norm() < 0.3 * moves[1].norm()  # each is a rough orthogonaliser
     assert torch.cosine_similarity(moves[0].flatten(), moves[1].flatten(), 0) > 0.97
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_muon_steps_each_strip_as_a_matrix_of_its_own(tall):
+    gradient = torch.randn(48, 12, generator=seeded(0))
+
+    def moved(part, strips):
+        weight = torch.zeros_like(part if tall else part.T)
+        weight.grad, stepper = part if tall else part.T, Muon([weight], 0, torch.float32, strips)
+        stepper.param_groups[0]["lr"] = 1
+        stepper.step()
+        return weight if tall else weight.T
+
+    apart = torch.cat([moved(part, 1) for part in gradient.chunk(3, 1)], 1)
+    torch.testing.assert_close(moved(gradient, 3), apart)
+    assert not torch.allclose(moved(gradient, 1), apart, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "eagle3"])
+def test_skipping_the_queries_leaves_the_keys_and_values(mini, kind):
+    layer = load_drafter(kind, mini).model.backbone.layers[0]
+    rows = torch.randn(2, 5, layer.qkv_proj.in_features, generator=seeded(0))
+    rotation = rotation_at(torch.arange(5), mini.config, torch.float32)
+    expected = layer.project(rows, rotation)[1:]
+    torch.testing.assert_close(keys_and_values(layer, rows, rotation), expected)
+
+
+def test_runs_side_by_side_share_the_features(mini, data, tmp_path, monkeypatch):
+    made, both_began = [], threading.Barrier(2, timeout=30)
+
+    def make(target, shard, *settings):
+        made.append(shard)
+        if len(made) <= 2:  # each run is in a file of its own
+            both_began.wait()
+        return data.examples[: len(shard)]
+
+    monkeypatch.setattr(features, "SHARD", 2)
+    monkeypatch.setattr(features, "make_examples", make)
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(FeatureCache, mini, data.responses, [0], 0.7, tmp_path) for _ in "ab"]
+        assert all(path.exists() for run in runs for path in run.result().paths)
+    assert len(made) == len(data.responses) // 2
 
 
 @pytest.mark.parametrize("tall", [False, True])

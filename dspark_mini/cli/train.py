@@ -33,6 +33,9 @@ def train(
     batch_size: Annotated[
         int | None, Option(min=1, help="Sequences per step. [default: the recipe's]")
     ] = None,
+    anchors: Annotated[
+        int | None, Option(min=1, help="Blocks per sequence. [default: the recipe's]")
+    ] = None,
     full_vocabulary: Annotated[
         bool, Option("--full-vocabulary", help="Let it guess any token, whatever the recipe.")
     ] = False,
@@ -65,8 +68,8 @@ def train(
         asked["--full-vocabulary"] = full_vocabulary or None
         kind = _kept_kind(load_model(start, target), asked)
     recipe = named_recipe(recipe_name, kind := kind or "dspark")
-    recipe = replace(recipe, layers=layers or recipe.layers)
-    recipe = replace(recipe, batch_size=batch_size or recipe.batch_size)
+    sizes: dict[str, Any] = {"layers": layers, "batch_size": batch_size, "anchors": anchors}
+    recipe = replace(recipe, **{name: size for name, size in sizes.items() if size})
     if full_vocabulary:
         recipe = replace(recipe, draft_vocabulary=None)
     size = 7 if block_size is None else block_size

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dspark_mini.drafters.config import DraftConfig
-from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, rotation_at
+from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, keys_and_values, rotation_at
 
 
 def make_block(anchors: Tensor, mask: Tensor, block_size: int) -> Tensor:
@@ -36,7 +36,7 @@ class Backbone(nn.Module):
         context = self.hidden_norm(self.fc(features))
         rotation = rotation_at(positions, self.stack, features.dtype)
         layers: Any = self.layers
-        return [layer.project(context, rotation)[1:] for layer in layers]  # it asks no queries
+        return [keys_and_values(layer, context, rotation) for layer in layers]
 
     def forward(self, block: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
         """The state h ``[..., D]`` of each slot of ``block [..., D]``, at ``positions [...]``."""

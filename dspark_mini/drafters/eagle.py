@@ -10,7 +10,14 @@ from dspark_mini.drafters.trained import DrafterWeights, Step, TrainedDrafter
 from dspark_mini.model import kernels
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.config import ModelConfig
-from dspark_mini.model.layer import Attend, DecoderLayer, RMSNorm, Rotation, rotation_at
+from dspark_mini.model.layer import (
+    Attend,
+    DecoderLayer,
+    RMSNorm,
+    Rotation,
+    keys_and_values,
+    rotation_at,
+)
 from dspark_mini.model.layout import Layout, Span
 from dspark_mini.model.target import Target, TargetOutput
 
@@ -61,7 +68,7 @@ class EagleModel(DrafterWeights):
         """The keys and values of rows. With one layer, they do not depend on any other row."""
         layer, embedded = self.backbone.layers[0], self.target.embedding[tokens]
         rotation = rotation_at(positions, self.config.stack, states.dtype)
-        return layer.project(layer.join(states, embedded), rotation)[1:]
+        return keys_and_values(layer, layer.join(states, embedded), rotation)
 
     def forward(self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The output ``[..., D]`` of rows, which stands in for the next position's real state."""

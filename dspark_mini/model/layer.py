@@ -101,6 +101,18 @@ class DecoderLayer(nn.Module):
         return hidden + self.down_proj(F.silu(gate) * up)
 
 
+def keys_and_values(
+    layer: DecoderLayer, normed: Tensor, rotation: Rotation
+) -> tuple[Tensor, Tensor]:
+    """``layer.project`` for rows that ask no queries. In training, it skips their product."""
+    linear, usual = layer.qkv_proj, type(layer).project is DecoderLayer.project
+    if not usual or type(linear) is not nn.Linear or linear.bias is not None:
+        return layer.project(normed, rotation)[1:]
+    both = F.linear(normed, linear.weight[layer.heads * layer.head_dim :])
+    keys, values = both.unflatten(-1, (-1, layer.head_dim)).chunk(2, -2)
+    return rotate(layer.k_norm(keys) if layer.qk_norm else keys, rotation), values
+
+
 def additive_mask(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     """What attention adds to its scores: minus infinity where ``hidden [..., T]``, and else 0.
 

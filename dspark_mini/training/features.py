@@ -1,5 +1,6 @@
 """Training examples: the hidden states that the target computes while reading its responses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from os.path import commonprefix
@@ -10,15 +11,16 @@ import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from dspark_mini.errors import DSparkError, WriteError
 from dspark_mini.model.target import Target
 from dspark_mini.progress import progress_bar, say
-from dspark_mini.storage import digest, remove, require_room, write_tensors
+from dspark_mini.storage import claimed, digest, remove, require_room, write_tensors
 from dspark_mini.training.responses import Response, target_key
 
 SHARD = 32  #: Examples per file of the cache.
+#: PyTorch compiles a product for each new shape on a CPU, so training rounds its sizes up to this.
+SHAPE_STEP = 16
 LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  #: A CPU is fastest on what stays in its cache.
 
 
@@ -53,10 +55,19 @@ class Examples(Protocol):
 _FIELDS = [field.name for field in fields(Example)]
 
 
-def collate(examples: Sequence[Example], device: torch.device | str = "cpu") -> Example:
-    """Stack examples into a batch, padded with zeros on the right."""
-    columns = ([getattr(example, name) for example in examples] for name in _FIELDS)
-    return Example(*(pad_sequence(column, batch_first=True).to(device) for column in columns))
+def collate(
+    examples: Sequence[Example], device: torch.device | str = "cpu", multiple: int = 1
+) -> Example:
+    """Stack examples into a batch, padded with zeros on the right to a ``multiple`` of tokens."""
+    length = math.ceil(max(len(example.tokens) for example in examples) / multiple) * multiple
+
+    def stack(rows: list[Tensor]) -> Tensor:
+        padded = rows[0].new_zeros(len(rows), length, *rows[0].shape[1:])
+        for place, row in zip(padded, rows, strict=True):
+            place[: len(row)] = row
+        return padded.to(device)
+
+    return Example(*(stack([getattr(example, name) for example in examples]) for name in _FIELDS))
 
 
 def make_example(
@@ -98,6 +109,8 @@ def cache_bytes(tokens: int, vectors: int, width: int, bytes_per_value: int = 2)
 class FeatureCache:
     """Examples on disk, read one at a time. Only the files that are not yet there get computed.
 
+    Runs that start side by side on one machine share that work.
+
     Args:
         target: The model that wrote the responses.
         responses: One for each example.
@@ -135,16 +148,19 @@ class FeatureCache:
         with progress_bar(
             "features", self.count, "response", progress, self.count - len(todo)
         ) as bar:
-            for path, shard in missing.items():
-                examples = make_examples(target, shard, feature_layers, temperature)
-                named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
-                try:
-                    write_tensors(path, {f"{i}.{name}": getattr(e, name) for i, name, e in named})
-                except WriteError:  # the disk has filled up after all, so give its space back
-                    for written in missing:
-                        remove(written)
-                    raise
-                bar.update(len(shard))
+            written: list[Path] = []
+            for path in claimed(missing):
+                if not path.exists():  # or else a run beside this one has made it
+                    examples = make_examples(target, missing[path], feature_layers, temperature)
+                    named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
+                    try:
+                        write_tensors(path, {f"{i}.{n}": getattr(e, n) for i, n, e in named})
+                    except WriteError:  # the disk has filled up after all, so give its space back
+                        for own in written:
+                            remove(own)
+                        raise
+                    written.append(path)
+                bar.update(len(missing[path]))
 
     def __len__(self) -> int:
         return self.count

@@ -44,7 +44,8 @@ def draft_logits(model: DraftModel, hidden: Tensor, slots: Slots) -> tuple[Tenso
     if head is not None:
         codes = head.embed(model.head_inputs(slots.previous))
         if type(head) is MarkovHead:  # it has no state, so one product serves every slot
-            logits = logits.addmm(codes.flatten(0, -2), head.markov_w2.weight.T)
+            factors = codes.flatten(0, -2), head.markov_w2.weight.T
+            logits.addmm_(*(factor.type_as(logits) for factor in factors))
         else:
             logits = logits + teacher_forced_bias(head, codes, hidden).flatten(0, -2)
     logits = logits.unflatten(0, hidden.shape[:-1])

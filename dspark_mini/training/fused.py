@@ -15,7 +15,7 @@ from torch import Tensor
 from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.model.kernels.simd import as_array, exp, kernel, largest, narrow, widen
 from dspark_mini.training.anchors import Slots
-from dspark_mini.training.features import Example
+from dspark_mini.training.features import SHAPE_STEP, Example
 from dspark_mini.training.losses import WARM, weighted_mean
 
 TERMS = ("ce", "soft_ce", "l1", "warm_ce")  #: The order of the kernel's columns.
@@ -43,7 +43,7 @@ def fused_losses(
     count, length = batch.tokens.shape
     places = slots.positions.clamp(max=length - 1) + length * torch.arange(count)[:, None, None]
     used, which = places.flatten().unique(return_inverse=True)
-    matrix = model.output_matrix()
+    used, matrix = F.pad(used, (0, -len(used) % SHAPE_STEP)), model.output_matrix()
     table = F.linear(batch.hidden.flatten(0, 1).index_select(0, used).type_as(matrix), matrix)
     normalisers = batch.log_normaliser.flatten()[places.flatten()]
 

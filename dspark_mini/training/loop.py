@@ -16,7 +16,7 @@ from dspark_mini.drafters.trained import DrafterWeights
 from dspark_mini.errors import DSparkError, require_integer
 from dspark_mini.model import kernels
 from dspark_mini.training.anchors import Slots, label_slots, sample_anchors
-from dspark_mini.training.features import Example, Examples, collate
+from dspark_mini.training.features import SHAPE_STEP, Example, Examples, collate
 from dspark_mini.training.forward import base_logits, draft_logits, packed_hidden, target_probs
 from dspark_mini.training.losses import WARM, draft_losses, warmed
 from dspark_mini.training.optimizer import Optimizer, batch_indices, seeded
@@ -146,7 +146,7 @@ class Trainer:
         logits_each = anchors * block_size * len(model.vocabulary)
         micro_size = max(1, MICRO_BATCH_LOGITS[self.device.type] // logits_each)
         for start in range(0, len(chosen), micro_size):
-            batch = collate(chosen[start : start + micro_size], self.device)
+            batch = collate(chosen[start : start + micro_size], self.device, SHAPE_STEP)
             batch = replace(batch, features=batch.features * scale.type_as(batch.features))
             slots = draw_slots(batch, anchors, block_size, generator)
             with optimizer.autocast():

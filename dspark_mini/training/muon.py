@@ -31,11 +31,16 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised, and scaled to suit AdamW's learning rates."""
+    """Nesterov momentum, orthogonalised, and scaled to suit AdamW's learning rates.
 
-    def __init__(self, matrices: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
+    A matrix is cut lengthwise into ``strips``, each orthogonalised alone, which divides the work.
+    """
+
+    def __init__(
+        self, matrices: Iterable[Tensor], weight_decay: float, dtype: torch.dtype, strips: int = 1
+    ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.strips = dtype, strips
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -47,6 +52,9 @@ class Muon(torch.optim.Optimizer):
             momentum = self.state[weight]["momentum_buffer"].lerp_(weight.grad, 0.05)
             emulated = weight.is_cpu and self.dtype == torch.float16
             dtype = torch.float32 if emulated else self.dtype
-            update = orthogonalise(weight.grad.lerp(momentum, 0.95), dtype)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update, alpha=group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+            rate = group["lr"] * 0.2 * max(weight.shape) ** 0.5
+            across = int(len(weight) > weight.shape[1])  # the shorter axis
+            parts = (x.chunk(self.strips, across) for x in (weight, weight.grad, momentum))
+            for strip, gradient, mean in zip(*parts, strict=True):
+                strip.sub_(orthogonalise(gradient.lerp(mean, 0.95), dtype), alpha=rate)

@@ -59,7 +59,8 @@ class Optimizer:
         others = [weight for weight in self.weights.values() if id(weight) not in inner]
         self.parts: list[torch.optim.Optimizer] = []
         if matrices:
-            self.parts.append(Muon(matrices, recipe.weight_decay, dtype))
+            strips = recipe.muon_strips if self.device.type == "cpu" else 1
+            self.parts.append(Muon(matrices, recipe.weight_decay, dtype, strips))
         if others:
             self.parts.append(torch.optim.AdamW(others, weight_decay=0, fused=True))
 

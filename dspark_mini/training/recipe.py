@@ -32,6 +32,8 @@ class Recipe:
         l1_weight: After those, the draft loss is this much L1, and the rest cross-entropy.
         short_share: The share of steps, at the start, that train more blocks of only three slots.
         warm: Whether the soft cross-entropy is taken at temperature 1.5, with weight 2.
+        muon_strips: Into how many strips Muon cuts a matrix on a CPU, where it is dear. Three
+            teach about a tenth less in a step than one, and take a quarter off its time.
     """
 
     layers: int = 2
@@ -52,9 +54,10 @@ class Recipe:
     l1_weight: float = 0.9
     short_share: float = 0.5
     warm: bool = True
+    muon_strips: int = 3
 
     def __post_init__(self) -> None:
-        for name in ("layers", "rank", "batch_size", "anchors"):
+        for name in ("layers", "rank", "batch_size", "anchors", "muon_strips"):
             require_integer(name, getattr(self, name), 1)
         if self.draft_vocabulary is not None:
             require_integer("draft_vocabulary", self.draft_vocabulary, 2)
