@@ -70,7 +70,7 @@ def bench(
     if work != Work.RACE:
         table = _overhead(work, target, names, everything, requests, repeats, settings)
         labels = settings if work == Work.LONG_PROMPT else {}
-        return report(table, target, output.as_json, output.save, **labels)
+        return report(table, target, output.as_json, output.save, drafters=names, **labels)
 
     import pandas as pd
 
@@ -108,7 +108,7 @@ def bench(
         batches = race(target, decoders, batch, **settings, progress=True, batches=repeats or 3)
         table = pd.concat([table, batches.assign(requests=requests)])
     labels = {"prompts": len(prompts)} | settings
-    report(table, target, output.as_json, output.save, aside=list(parts), **labels)
+    report(table, target, output.as_json, output.save, list(parts), drafters=names, **labels)
 
 
 def _overhead(

@@ -57,12 +57,5 @@ def calibrate(
     save_calibration(calibration, out, settings | counts, file)
     typer.echo(f"Saved to {out / file}", err=True)
     table = before_and_after(scoring, calibration)
-    report(
-        table,
-        target,
-        output.as_json,
-        output.save,
-        drafter=name,
-        rounds=len(scoring.accepted),
-        **settings,
-    )
+    labels = {"drafter": name, "rounds": len(scoring.accepted)} | settings
+    report(table, target, output.as_json, output.save, drafters=[name], **labels)

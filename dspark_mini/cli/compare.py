@@ -24,4 +24,5 @@ def compare(
     prompts = first_per_domain(held_out(prompts, names or [], target), per_domain)
     drafters = {name: load_drafter(name, target) for name in names or ()}
     table = compare(target, drafters, prompts, **vars(sampling), progress=True)
-    report(table, target, output.as_json, output.save, prompts=len(prompts), **vars(sampling))
+    labels = {"prompts": len(prompts)} | vars(sampling)
+    report(table, target, output.as_json, output.save, drafters=names, **labels)

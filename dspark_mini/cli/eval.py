@@ -34,4 +34,4 @@ def eval(
     table = beside_paper(pd.concat(tables, names=["drafter"]).reset_index(0), target.name)
     if "paper" in table:
         typer.echo(CONDITIONS, err=True)
-    report(table, target, output.as_json, output.save, **vars(sampling))
+    report(table, target, output.as_json, output.save, drafters=names, **vars(sampling))

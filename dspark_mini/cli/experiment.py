@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -67,5 +67,6 @@ def experiment(
     study = Study(name, target, prompts, tokens, steps, seed)
     module = import_module(f"dspark_mini.experiments.{usual.module}")
     for table, rows in getattr(module, name.replace("-", "_"))(study).items():
-        report(rows, target, as_json, out / f"{table}.csv", max_new_tokens=tokens, seed=seed)
+        labels: dict[str, Any] = {"max_new_tokens": tokens, "seed": seed}
+        report(rows, target, as_json, out / f"{table}.csv", drafters=study.drafters, **labels)
     remove(study.folder)

@@ -81,4 +81,6 @@ def load(
         list(table)[:3],
         [c for c in table if "_per_" in c or c.endswith(("_s", "share"))],
     )
-    report(table, target, output.as_json, output.save, keys + details, len(keys), **settings)
+    report(
+        table, target, output.as_json, output.save, keys + details, len(keys), drafters, **settings
+    )

@@ -26,13 +26,15 @@ def report(
     save: Path | None,
     aside: Any = (),
     keys: Any = 1,
+    drafters: Any = (),
     **settings: object,
 ) -> None:
     """Print a measured table with its labels, and save it if asked.
 
-    The columns in ``aside`` are printed as a second table, whose first ``keys`` are in both.
+    The columns in ``aside`` are printed as a second table, whose first ``keys`` are in both. A
+    saved table records the command, and which weights the named ``drafters`` had.
     """
-    from dspark_mini.evaluation.records import labelled, write_table
+    from dspark_mini.evaluation.records import labelled, weights_of, write_table
 
     full = labelled(table, target, **settings)
     if as_json:
@@ -46,4 +48,5 @@ def report(
         texts = (part.to_string(index=False, float_format=_number, na_rep="-") for part in parts)
         typer.echo(printable("\n\n".join(texts)))
     if save is not None:
-        write_table(save, full.assign(command=shlex.join(["dspark", *sys.argv[1:]])))
+        command = shlex.join(["dspark", *sys.argv[1:]])
+        write_table(save, full.assign(weights=weights_of(drafters, target), command=command))

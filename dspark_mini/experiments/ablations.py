@@ -27,13 +27,10 @@ from dspark_mini.training.responses import Response, gather_responses
 from dspark_mini.training.start import draft_config, frequent_tokens, new_model
 
 SHORT = Recipe(layers=1, batch_size=8, draft_vocabulary=4096)
-STEPS, TUNING_STEPS = 100, 24  #: For a run from scratch, and for one from a finished drafter.
+STEPS, TUNING_STEPS = 500, 48  #: For a run from scratch, and for one from a finished drafter.
 SIZES = (3, 7, 11, 15)
 RESPONSES = 768  #: The least data for a short run.
-DATA_RUNS = [
-    *[("dspark", RESPONSES // 4), ("dspark", RESPONSES), ("eagle3", RESPONSES)],
-    *[("eagle3", 3072), ("dflash", 9294), ("dspark", 9294)],  # the shipped drafters' first stages
-]
+DATA_RUNS = list(product(("dspark", "eagle3"), (RESPONSES // 4, RESPONSES)))
 LOSSES: dict[str, dict[str, Any]] = {
     "ce": {"soft_share": 0, "l1_weight": 0},  # the paper's DFlash
     "ce+l1": {"soft_share": 0},  # the paper's DSpark

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from dspark_mini.drafters.finding import drafter_folder, fitted_folder
-from dspark_mini.drafters.loading import load_drafter, split_lookup
+from dspark_mini.drafters.loading import load_drafter
+from dspark_mini.evaluation.records import weights_of
 from dspark_mini.model.device import describe_hardware
 from dspark_mini.model.target import Target
 from dspark_mini.prompts import Prompt
@@ -42,7 +41,7 @@ class Study:
 
     def __post_init__(self) -> None:
         self._drafters: dict[str, Any] = {}
-        self._files: dict[str, dict[str, str]] = {}
+        self._weights = "none"
 
     @property
     def folder(self) -> Path:
@@ -52,23 +51,21 @@ class Study:
         key = digest([machine, sizes, [(p.content, p.domain) for p in self.prompts]])
         return home() / "experiments" / f"{self.name}-{key}"
 
+    @property
+    def drafters(self) -> list[str]:
+        """The names of those that have been loaded."""
+        return list(self._drafters)
+
     def drafter(self, name: str) -> Any:
         """Load a drafter once. Parts that follow are not reused if any of its files changes."""
         if name not in self._drafters:
             self._drafters[name] = load_drafter(name, self.target)
-            if (kind := split_lookup(name)[0]) != "ngram":
-                folder = drafter_folder(kind, self.target)
-                files = [*folder.glob("*.*"), *fitted_folder(kind, folder).glob("*.*")]
-                self._files[name] = {
-                    file.name: sha256(file.read_bytes()).hexdigest()
-                    for file in files
-                    if file.is_file()
-                }
+            self._weights = weights_of(self._drafters, self.target)
         return self._drafters[name]
 
     def part(self, key: object, compute: Callable[..., pd.DataFrame], *args: Any) -> pd.DataFrame:
         """``compute(*args)``, unless a run that was killed had already finished it."""
-        path = self.folder / f"{digest([key, self._files])}.json"
+        path = self.folder / f"{digest([key, self._weights])}.json"
         if path.exists():
             text = path.read_text(encoding="utf-8")
         else:
