@@ -1,8 +1,7 @@
 """What a chapter's setup cell opens: a target, held-out prompts, the checks and the scoreboard."""
 
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +17,19 @@ from dspark_mini.drafters.loading import TRAINED, available_drafters, drafter_fo
 from dspark_mini.drafters.protocol import Drafter
 from dspark_mini.engine.engine import Engine
 from dspark_mini.errors import DSparkError
-from dspark_mini.evaluation.speed import our_decoders, race
+from dspark_mini.evaluation.speed import PLAIN
 from dspark_mini.model.device import describe_hardware, dtype_name
 from dspark_mini.model.loading import DEFAULT_TARGETS, load_target
 from dspark_mini.model.target import Target
 from dspark_mini.prepare import prepare
 from dspark_mini.prompts import Prompt, Split, shipped_prompts
-from dspark_mini.sampling import Sampler
+from dspark_mini.scoreboard import Loop, scoreboard
 from dspark_mini.storage import DATA
 from dspark_mini.training.responses import Response, gather_responses
 from dspark_mini.viz.interactive import fold_solutions
 from dspark_mini.viz.plots import show_table
 
 SHARED = "DSPARK_DRAFTERS"
-#: Decodes a prompt's token ids with a sampler, up to a number of new tokens.
-Loop = Callable[[list[int], Sampler, int], Completion]
 
 
 class Lab(Workbook):
@@ -137,21 +134,22 @@ class Lab(Workbook):
         return gather_responses(self.target, prompts)
 
     def scoreboard(
-        self, drafters: Mapping[str, Drafter | Engine], loops: Mapping[str, Loop] | None = None
+        self,
+        drafters: Mapping[str, Drafter | Engine],
+        loops: Mapping[str, Loop] | None = None,
+        chapter: int = 0,
+        rival: str = PLAIN,
     ) -> HTML:
-        """Race plain decoding, the drafters and any decode loops on the same nine prompts."""
+        """Race plain decoding, the drafters and any decode loops, on the same text.
 
-        def decode(loop: Loop, ids: list[int], limit: int, temperature: float, seed: int) -> Any:
-            done = loop(ids, Sampler(temperature, seed=seed, device=self.target.device), limit)
-            return len(done.token_ids), done.round_lengths
-
-        decoders = our_decoders(self.target, drafters)
-        decoders |= {name: partial(decode, loop) for name, loop in (loops or {}).items()}
-        table = race(self.target, decoders, self.prompts(3), 96, seed=0)
-        speed = "{0.tokens_per_s:.0f} ({0.low:.0f} to {0.high:.0f})".format
-        table["tokens/s (95% interval)"] = [speed(row) for row in table.itertuples()]
-        table = table[["decoder", "accepted_length", "tokens/s (95% interval)", "speedup"]]
-        note = "Nine test prompts, one at a time, up to 96 tokens at temperature 0.7."
+        Args:
+            drafters: Each verifies whole blocks, unless it comes in an engine.
+            loops: Decode loops of your own. Like an engine with your own verifier, each samples
+                its own text.
+            chapter: The decoders of the chapters before this one run too.
+            rival: The row that ``drafters`` are compared with, by a paired interval.
+        """
+        table, note = scoreboard(self.target, drafters, loops or {}, chapter, rival)
         return show_table(table, f"{self.measured} {note} {self.whose_code()}".strip())
 
 

@@ -194,6 +194,6 @@ def test_chapter_2_runs_to_its_end_on_a_verifier_that_accepts_everything(monkeyp
 
     [board] = [cell.outputs[-1] for cell in notebook.cells if "lab.scoreboard" in cell.source]
     text = " ".join(re.sub(r"<[^>]*>", " ", board.data["text/html"]).split())
-    lengths = re.findall(r"n-gram(?:, our loop)? (\d\.\d\d)", text)
-    assert len(lengths) == 2 and min(map(float, lengths)) > 3  # a right verifier gets about 1.4
+    [length] = re.findall(r"n-gram, our loop \* (\d\.\d\d)", text)
+    assert float(length) > 3  # a right verifier gets about 1.4
     assert "your wrong verify" in text
