@@ -6,15 +6,33 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: book test lint lint-workflows test-book test-download test-oldest test-package test-colab
 .PHONY: test-speculators test-chapters test-lab test-marking test-foreign
-.PHONY: lab sync wheel students marks address
+.PHONY: lab sync wheel students marks address results public-prompts figures pdf
 
 # Render the committed notebooks. With TARGET=name, execute them on that target first.
 book: .venv/installed
 ifdef TARGET
 	DSPARK_TARGET=$(if $(wildcard $(TARGET)/config.json),$(abspath $(TARGET)),$(TARGET)) $(NBMAKE) --overwrite book
 	$(BIN)/python -m tools.notebooks
+	$(BIN)/python -m tools.static_forms
 endif
 	$(BIN)/jupyter-book build . --all -W --keep-going
+
+# Print the whole book, with Chromium, which must be on the PATH.
+pdf: book
+	$(BIN)/python -m tools.pdf "$(or $(OUT),dist/dspark-mini.pdf)"
+
+# Write every chart, diagram and table into the new folder OUT.
+figures: .venv/installed
+	$(BIN)/python -m tools.figures "$(or $(OUT),dist/figures)"
+
+# Remake the recorded tables, on an idle machine. TABLES="speed load" picks some.
+results: .venv/installed
+	$(BIN)/python -m tools.record $(TABLES)
+	$(BIN)/python -m tools.results
+
+# Download the prompts that they are measured on, or take them from DeepSpec's folder FROM.
+public-prompts: .venv/installed
+	$(BIN)/python -m tools.public_prompts _build/public-prompts $(if $(FROM),"$(FROM)")
 
 # Open the notebooks in JupyterLab. DIR=folder opens another folder, such as a handout.
 lab: .venv/installed

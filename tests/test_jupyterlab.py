@@ -146,7 +146,8 @@ def test_the_playground_takes_the_readers_settings(browser, server):
     shown.locator(".noUi-handle").first.press("Home")
     shown.get_by_label("scheduler").select_option("prefix")
     expect(shown).to_contain_text("scheduler prefix, temperature 0,", timeout=PATIENCE * 1000)
-    shown.locator(".stepper input").press("ArrowRight")
+    for key in ("Home", "ArrowRight"):
+        shown.locator(".stepper input").press(key)
     expect(shown.locator(".frame:visible")).to_contain_text("Round 2")
     shown.screenshot(path=SCREENSHOTS / "playground.png")
 

@@ -67,6 +67,29 @@ def step_seconds(
     return pd.DataFrame(sweeps[1:]).median()  # the first sweep builds the kernels
 
 
+@no_collections()
+def timed_passes(
+    engines: Mapping[str, Engine], prompt: str, max_new_tokens: int, repeats: int = 5
+) -> dict[str, list[tuple[float, list[int]]]]:
+    """Each engine's greedy response: for every pass, when it ended and the tokens that it added.
+
+    The engines take turns, and each one's run of median length is kept.
+    """
+
+    def run(engine: Engine) -> list[tuple[float, list[int]]]:
+        start, passes, known = time.perf_counter(), [], 0
+        for _, completion in engine.stream([prompt], max_new_tokens, temperature=0):
+            passes.append((time.perf_counter() - start, completion.token_ids[known:]))
+            known = len(completion.token_ids)
+        return passes
+
+    turns = [{name: run(engine) for name, engine in engines.items()} for _ in range(repeats)]
+    return {
+        name: sorted((turn[name] for turn in turns), key=lambda passes: passes[-1][0])[repeats // 2]
+        for name in engines
+    }
+
+
 def engine_decoder(engine: Engine, stop_token_ids: Sequence[int] | None = None) -> Decoder:
     """Our engine as a contestant in :func:`race`."""
 

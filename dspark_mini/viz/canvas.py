@@ -1,5 +1,6 @@
-"""Boxes, arrows and labels, drawn as inline SVG."""
+"""Boxes, arrows and labels, drawn as SVG."""
 
+import base64
 import math
 from collections.abc import Sequence
 from html import escape
@@ -8,7 +9,7 @@ from IPython.display import HTML
 
 from dspark_mini.viz.style import GREY, INK, KINDS, caption, card
 
-WIDTH = 640
+WIDTH = 380  #: Narrow enough to be read whole on a phone.
 
 
 class Canvas:
@@ -30,7 +31,7 @@ class Canvas:
                 f"{escape(row)}</text>"
             )
 
-    def box(self, x: float, y: float, text: str, kind: str = "plain", width: float = 60) -> None:
+    def box(self, x: float, y: float, text: str, kind: str = "plain", width: float = 52) -> None:
         """A box in the colours of a kind of token, as tall as its text needs."""
         fill, line, _ = KINDS[kind]
         height = 28 + 16 * text.count("\n")
@@ -67,9 +68,12 @@ class Canvas:
             self.arrow((x, top), (x, bottom))
 
     def show(self, note: str) -> HTML:
-        """The finished drawing above its caption. On a phone it scrolls rather than shrinks."""
-        return card(
-            f'<svg viewBox="0 0 {WIDTH} {self.height}" role="img" aria-label="{escape(note)}" '
-            f'font-size="13" style="width:100%;min-width:520px;max-width:{WIDTH}px">'
-            f"{''.join(self.shapes)}</svg>{caption(note)}"
+        """The finished drawing above its caption. As an image, it survives any viewer's filter."""
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {self.height}" '
+            f'width="{1.2 * WIDTH:.0f}" font-size="13" font-family="Arial,Helvetica,sans-serif">'
+            f'<rect width="100%" height="100%" fill="#fff"/>{"".join(self.shapes)}</svg>'
         )
+        source = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+        picture = f'<img src="{source}" alt="{escape(note)}" style="max-width:100%">'
+        return card(picture + caption(note))

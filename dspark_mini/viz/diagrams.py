@@ -8,57 +8,58 @@ from dspark_mini.viz.style import BLUE, GREEN, ORANGE, RED
 
 def passes() -> HTML:
     """Writing four tokens against reading four."""
-    canvas, words = Canvas(200), ["The", "sky", "is", "very", "blue"]
-    writing, reading = [45, 125, 205, 285], [400, 466, 532, 598]
-    canvas.label(165, 12, "Writing: four passes, one after another")
-    canvas.label(499, 12, "Reading: one pass")
-    for xs in (writing, reading):
-        canvas.row(xs, 48, words[:4], "plain")
-        canvas.down(xs, 62, 86)
-        canvas.down(xs, 130, 154)
-    for x in writing:
-        canvas.box(x, 108, "all\nweights", "anchor")
-    for x in writing[:-1]:
-        canvas.arrow((x + 30, 168), (x + 39, 168), (x + 39, 48), (x + 50, 48), colour=ORANGE)
-    canvas.row(writing, 168, words[1:], "plain")
-    canvas.box(499, 108, "all weights,\nfetched once", "anchor", 258)
-    canvas.row(reading, 168, ["p₁", "p₂", "p₃", "p₄"], "plain")
+    canvas, words, xs = Canvas(345), ["The", "sky", "is", "very", "blue"], [55, 145, 235, 325]
+    canvas.label(190, 10, "Writing: four passes, one after another")
+    canvas.label(190, 196, "Reading: one pass")
+    for top, outputs in [(40, words[1:]), (226, ["p₁", "p₂", "p₃", "p₄"])]:
+        canvas.row(xs, top, words[:4], "plain")
+        canvas.down(xs, top + 14, top + 30)
+        canvas.down(xs, top + 74, top + 90)
+        canvas.row(xs, top + 104, outputs, "plain")
+    for x in xs:
+        canvas.box(x, 92, "all\nweights", "anchor", 60)
+    for x in xs[:-1]:
+        canvas.arrow((x + 26, 144), (x + 45, 144), (x + 45, 40), (x + 64, 40), colour=ORANGE)
+    canvas.box(190, 278, "all weights,\nfetched once", "anchor", 330)
     return canvas.show("To write, each pass waits for the last. Known tokens can share one pass.")
 
 
 def decode_round() -> HTML:
     """Which target output judges which guess."""
-    canvas, xs = Canvas(290), [190, 270, 350, 430, 510]
-    for y, text in [(24, "1. draft"), (84, "2. verify"), (204, "3. accept"), (264, "4. commit")]:
-        canvas.label(4, y, text, align="start")
-    canvas.row(xs, 24, ["x₀", "x₁", "x₂", "x₃", "x₄"], ["anchor"] + ["drafted"] * 4)
-    canvas.label(128, 24, "anchor")
-    canvas.down(xs, 38, 70)
-    canvas.box(350, 84, "target: one pass", "anchor", 380)
-    canvas.down(xs, 98, 122)
-    canvas.row(xs, 136, ["p₁", "p₂", "p₃", "p₄", "p₅"], "plain")
+    canvas, xs = Canvas(320), [100, 162, 224, 286, 348]
+    for y, text in [(36, "1. draft"), (92, "2. verify"), (208, "3. accept"), (264, "4. commit")]:
+        canvas.label(2, y, text, align="start")
+    canvas.row(xs, 36, ["x₀", "x₁", "x₂", "x₃", "x₄"], ["anchor"] + ["drafted"] * 4)
+    canvas.label(100, 10, "anchor")
+    canvas.down(xs, 50, 78)
+    canvas.box(224, 92, "target: one pass", "anchor", 300)
+    canvas.down(xs, 106, 130)
+    canvas.row(xs, 144, ["p₁", "p₂", "p₃", "p₄", "p₅"], "plain")
     for x in xs[:3]:
-        canvas.arrow((x + 10, 150), (x + 70, 190))
+        canvas.arrow((x + 8, 158), (x + 54, 194))
     verdicts = ["accepted", "accepted", "rejected", "unverified"]
-    canvas.row(xs[1:], 204, ["x₁ ✓", "x₂ ✓", "x₃ ✗", "x₄"], verdicts)
-    canvas.down(xs[1:4], 218, 250)
+    canvas.row(xs[1:], 208, ["x₁ ✓", "x₂ ✓", "x₃ ✗", "x₄"], verdicts)
+    canvas.down(xs[1:4], 222, 250)
     canvas.row(xs[1:], 264, ["x₁", "x₂", "new"], ["accepted", "accepted", "corrected"])
-    canvas.label(468, 264, "from max(p₃ − q₃, 0);\nit is the next anchor", ORANGE, "start")
+    canvas.label(286, 300, "from max(p₃ − q₃, 0);\nit is the next anchor", ORANGE)
     return canvas.show("One round. The output at each token judges the guess that follows it.")
 
 
 def collision() -> HTML:
     """Two good replies, and the two bad ones that independent slots also allow."""
-    canvas = Canvas(170)
-    for left, title in [(20, "The target: one token, then the next"), (350, "Two slots, at once")]:
-        canvas.label(left + 130, 12, title)
-        for y, first, second in [(56, "of", "course"), (136, "no", "problem")]:
-            canvas.box(left + 40, y, first, "drafted" if left > 20 else "plain")
-            canvas.box(left + 215, y, second, "drafted" if left > 20 else "plain", 76)
-            canvas.arrow((left + 70, y), (left + 177, y), colour=GREEN)
-    canvas.arrow((420, 64), (527, 128), colour=RED)
-    canvas.arrow((420, 128), (527, 64), colour=RED)
-    canvas.label(522, 96, "✗ collisions", RED, "start")
+    canvas = Canvas(245)
+    for top, kind, title in [
+        (10, "plain", "The target: one token, then the next"),
+        (130, "drafted", "Two slots, at once"),
+    ]:
+        canvas.label(190, top, title)
+        for y, first, second in [(top + 30, "of", "course"), (top + 85, "no", "problem")]:
+            canvas.box(60, y, first, kind)
+            canvas.box(310, y, second, kind, 76)
+            canvas.arrow((86, y), (272, y), colour=GREEN)
+    canvas.arrow((86, 166), (272, 209), colour=RED)
+    canvas.arrow((86, 209), (272, 166), colour=RED)
+    canvas.label(250, 187, "✗ collisions", RED, "start")
     return canvas.show(
         "A slot that cannot see its neighbour's choice may continue the other reply."
     )
@@ -66,106 +67,105 @@ def collision() -> HTML:
 
 def backbone() -> HTML:
     """Features, KV injection and the block."""
-    canvas, xs = Canvas(340), [395, 463, 531, 599]
-    canvas.label(135, 12, "Target, already run on positions 0 … n−1")
-    for y, text in [(48, "early layer"), (104, "middle layer"), (160, "late layer")]:
-        canvas.box(65, y, text, "plain", 110)
-        canvas.arrow((120, y), (150, y), (150, 104), (176, 104), colour=GREEN)
-    canvas.down([65], 62, 90)
-    canvas.down([65], 118, 146)
-    canvas.box(228, 104, "concatenate,\nfc, norm", "accepted", 104)
-    canvas.label(220, 176, "context C:\none row per token", GREEN)
-    canvas.label(497, 12, "Drafter, at positions n … n+3")
-    canvas.row(xs, 48, ["anchor", "mask", "mask", "mask"], ["anchor"] + ["unverified"] * 3)
-    canvas.down(xs, 62, 82)
-    for y in (104, 176):
-        canvas.box(497, y, "layer: every slot attends to\nC and to the whole block", "drafted", 264)
-        canvas.down(xs, y + 22, y + 50)
-    canvas.arrow((280, 104), (365, 104), colour=GREEN)
-    canvas.arrow((300, 104), (300, 176), (365, 176), colour=GREEN)
-    canvas.label(324, 84, "keys,\nvalues", GREEN)
-    canvas.box(497, 240, "the target's output matrix, frozen", "plain", 264)
-    canvas.down(xs, 254, 282)
-    canvas.row(xs, 296, ["x₁", "x₂", "x₃", "x₄"], "drafted")
-    canvas.label(497, 326, "guesses for positions n+1 … n+4", BLUE)
+    canvas, xs = Canvas(480), [150, 216, 282, 348]
+    canvas.label(190, 10, "Target, already run on positions 0 … n−1")
+    for x, text in [(56, "early layer"), (190, "middle layer"), (324, "late layer")]:
+        canvas.box(x, 42, text, "plain", 104)
+        canvas.arrow((x, 56), (x, 74), (56, 74), (56, 94), colour=GREEN)
+    for x in (108, 242):
+        canvas.arrow((x, 42), (x + 30, 42))
+    canvas.box(56, 116, "concatenate,\nfc, norm", "accepted", 104)
+    canvas.label(116, 116, "context C: one row per token", GREEN, "start")
+    canvas.label(249, 164, "Drafter, at positions n … n+3")
+    canvas.row(xs, 196, ["anchor", "mask", "mask", "mask"], ["anchor"] + ["unverified"] * 3)
+    canvas.down(xs, 210, 230)
+    for y in (252, 320):
+        canvas.box(249, y, "layer: every slot attends to\nC and to the whole block", "drafted", 252)
+        canvas.down(xs, y + 22, y + 46)
+        canvas.arrow((56, 138), (56, y), (123, y), colour=GREEN)
+        canvas.label(88, y - 20, "keys,\nvalues", GREEN)
+    canvas.box(249, 380, "the target's output matrix, frozen", "plain", 252)
+    canvas.down(xs, 394, 420)
+    canvas.row(xs, 434, ["x₁", "x₂", "x₃", "x₄"], "drafted")
+    canvas.label(249, 466, "guesses for positions n+1 … n+4", BLUE)
     return canvas.show("DFlash with a block of four. The same context feeds every drafter layer.")
 
 
 def training_pipeline() -> HTML:
     """From prompts to a gradient."""
-    canvas = Canvas(170)
-    for x, text, kind in [
-        (50, "prompts", "plain"),
-        (185, "target writes\nresponses", "anchor"),
-        (330, "target reads\nthem once", "anchor"),
+    canvas = Canvas(245)
+    canvas.box(38, 26, "prompts", "plain", 70)
+    canvas.box(160, 26, "target writes\nresponses", "anchor", 100)
+    canvas.box(300, 26, "target reads\nthem once", "anchor", 100)
+    canvas.arrow((73, 26), (110, 26))
+    canvas.arrow((210, 26), (250, 26))
+    for x, cached, step, kind, side in [
+        (80, "features F", "drafter: q", "drafted", 148),
+        (300, "states Z", "head: p", "plain", 232),
     ]:
-        canvas.box(x, 85, text, kind, 96 if x > 50 else 76)
-    canvas.arrow((88, 85), (137, 85))
-    canvas.arrow((233, 85), (282, 85))
-    for y, cached, step, kind in [
-        (30, "features F", "drafter: q", "drafted"),
-        (140, "states Z", "head: p", "plain"),
-    ]:
-        canvas.arrow((330, 85 + (22 if y > 85 else -22)), (330, y), (392, y))
-        canvas.box(434, y, cached, "accepted", 84)
-        canvas.arrow((476, y), (526, y))
-        canvas.box(572, y, step, kind, 92)
-    canvas.label(434, 85, "cached\non disk", GREEN)
-    canvas.down([572], 44, 71)
-    canvas.down([572], 126, 99)
-    canvas.box(572, 85, "losses", "corrected", 92)
+        canvas.arrow((300, 48), (300, 70), (x, 70), (x, 96))
+        canvas.box(x, 110, cached, "accepted", 92)
+        canvas.down([x], 124, 156)
+        canvas.box(x, 170, step, kind, 92)
+        canvas.arrow((x, 184), (x, 224), (side, 224))
+    canvas.label(190, 110, "cached on disk", GREEN)
+    canvas.box(190, 224, "losses", "corrected", 84)
     return canvas.show("The target's layers run while the data is made, and never during training.")
 
 
 def sequential_head() -> HTML:
     """The parallel backbone, then the cheap left-to-right correction."""
-    canvas, xs = Canvas(230), [190, 370, 550]
-    canvas.box(370, 22, "backbone: heavy, one pass for all slots", "drafted", 440)
-    canvas.down(xs, 36, 62)
-    canvas.row(xs, 76, ["U₁", "U₂", "U₃"], "plain")
-    canvas.down(xs, 90, 118)
-    canvas.row(xs, 132, ["+"] * 3, "plain")
-    canvas.down(xs, 146, 186)
-    canvas.row([36, *xs], 200, ["x₀", "x₁", "x₂", "x₃"], ["anchor"] + ["drafted"] * 3)
-    for start, x in zip([36, *xs], xs, strict=False):
-        canvas.arrow((start + 30, 200), (x - 88, 200), (x - 88, 146), colour=ORANGE)
-        canvas.box(x - 88, 132, "head", "corrected", 56)
-        canvas.arrow((x - 60, 132), (x - 30, 132), colour=ORANGE)
-        canvas.label(x + 8, 166, "sample", align="start")
+    canvas, xs = Canvas(220), [126, 238, 350]
+    canvas.box(238, 18, "backbone: heavy, one pass for all slots", "drafted", 276)
+    canvas.down(xs, 32, 58)
+    canvas.row(xs, 72, ["U₁", "U₂", "U₃"], "plain")
+    canvas.down(xs, 86, 114)
+    canvas.down(xs, 142, 186)
+    for k, (before, x) in enumerate(zip([18, *xs], xs, strict=False)):
+        canvas.box(x, 128, "+", "plain", 32)
+        canvas.box(x, 200, "x" + "₁₂₃"[k], "drafted", 32)
+        canvas.arrow((before + 16, 200), (x - 60, 200), (x - 60, 142), colour=ORANGE)
+        canvas.box(x - 60, 128, "head", "corrected", 44)
+        canvas.arrow((x - 38, 128), (x - 16, 128), colour=ORANGE)
+        canvas.label(x - 4, 162, "sample", align="end")
+    canvas.box(18, 200, "x₀", "anchor", 32)
     return canvas.show("Only the orange path is sequential: a table lookup and one thin product.")
 
 
 def eagle() -> HTML:
     """Eagle3's chain of passes."""
-    c, xs = Canvas(215), [150, 320, 490]
-    c.box(35, 112, "real\nstate", width=56)
-    c.arrow((63, 112), (100, 112))
+    canvas, xs = Canvas(185), [106, 224, 342]
+    canvas.box(24, 92, "real\nstate", width=44)
+    canvas.arrow((46, 92), (70, 92))
+    canvas.row(xs, 166, ["x₀", "x₁", "x₂"], ["anchor", "drafted", "drafted"])
+    canvas.down(xs, 152, 114)
+    canvas.down(xs, 70, 32)
+    canvas.row(xs, 18, ["x₁", "x₂", "x₃"], "drafted")
     for k, x in enumerate(xs):
-        c.box(x, 185, "x" + "₀₁₂"[k], "drafted" if k else "anchor")
-        c.arrow((x, 171), (x, 136))
-        c.box(x, 112, f"the layer,\npass {k + 1}", width=96)
-        c.arrow((x, 90), (x, 51))
-        c.box(x, 35, "x" + "₁₂₃"[k], "drafted")
-        c.arrow((x + 48, 112), (x + 120, 112))
-        c.label(x + 84, 92, "its own\nstate")
-    return c.show("Each pass reads the last pass's state, and the token that was drawn from it.")
+        canvas.box(x, 92, f"the layer,\npass {k + 1}", width=72)
+    for x in xs[:2]:
+        canvas.arrow((x + 36, 92), (x + 82, 92))
+        canvas.label(x + 59, 72, "own\nstate")
+    return canvas.show(
+        "Each pass reads the last pass's state, and the token that was drawn from it."
+    )
 
 
 def confidence() -> HTML:
     """What each confidence may see, and how they multiply."""
-    canvas, xs = Canvas(215), [190, 370, 550]
-    canvas.row([36, *xs], 22, ["x₀", "x₁", "x₂", "x₃"], ["anchor"] + ["drafted"] * 3)
-    for k, (before, x) in enumerate(zip([36, *xs], xs, strict=False)):
+    canvas, xs = Canvas(225), [110, 226, 342]
+    canvas.row([28, *xs], 18, ["x₀", "x₁", "x₂", "x₃"], ["anchor"] + ["drafted"] * 3)
+    for k, (before, x) in enumerate(zip([28, *xs], xs, strict=False)):
         sub = "₁₂₃"[k]
-        canvas.arrow((before, 36), (before, 56), (x - 30, 56), (x - 30, 96), colour=ORANGE)
-        canvas.box(x - 104, 110, f"h{sub}", "plain", 40)
-        canvas.arrow((x - 84, 110), (x - 50, 110))
-        canvas.box(x, 110, f"c{sub} = {[0.9, 0.5, 0.8][k]}", "corrected", 100)
-        canvas.down([x], 124, 166)
-        canvas.box(x, 180, f"a{sub} = {[0.9, 0.45, 0.36][k]}", "accepted", 100)
+        canvas.arrow((before, 32), (before, 48), (x - 20, 48), (x - 20, 112), colour=ORANGE)
+        canvas.box(x + 16, 76, f"h{sub}", "plain", 36)
+        canvas.down([x + 16], 90, 112)
+        canvas.box(x, 126, f"c{sub} = {[0.9, 0.5, 0.8][k]}", "corrected", 72)
+        canvas.down([x], 140, 170)
+        canvas.box(x, 184, f"a{sub} = {[0.9, 0.45, 0.36][k]}", "accepted", 72)
     for x in xs[:2]:
-        canvas.arrow((x + 50, 180), (x + 130, 180), colour=GREEN)
-        canvas.label(x + 90, 168, "multiply", GREEN)
+        canvas.arrow((x + 36, 184), (x + 80, 184), colour=GREEN)
+        canvas.label(x + 58, 210, "multiply", GREEN)
     return canvas.show(
         "A slot's confidence comes from its state and the guess before it, never its own."
     )
@@ -173,63 +173,64 @@ def confidence() -> HTML:
 
 def shared_budget() -> HTML:
     """Three requests that compete for one pass."""
-    canvas, xs = Canvas(190), [190, 260, 330, 400]
+    canvas, xs = Canvas(200), [162, 224, 286, 348]
     survival = [[0.9, 0.8, 0.7, 0.2], [0.6, 0.3, 0.1, 0.1], [0.2, 0.1, 0.0, 0.0]]
-    canvas.label(295, 12, "chance that each guess is kept")
+    canvas.label(255, 10, "chance that each guess is kept")
     for row, values in enumerate(survival):
-        y = 50 + 50 * row
-        canvas.label(4, y, f"request {row + 1}", align="start")
-        canvas.box(120, y, "anchor", "anchor")
+        y = 40 + 38 * row
+        canvas.label(2, y, f"request {row + 1}", align="start")
+        canvas.box(100, y, "anchor", "anchor")
         kinds = ["drafted" if a > 0.5 else "unverified" for a in values]
         canvas.row(xs, y, [f"{a:.1f}" for a in values], kinds)
-        canvas.arrow((440, y), (508, 85 + 15 * row))
-    canvas.box(572, 100, "one target pass:\n3 anchors and\nthe top 4 guesses", "anchor", 128)
+    canvas.down([224], 136, 166)
+    canvas.box(190, 182, "one target pass: 3 anchors and the top 4 guesses", "anchor", 368)
     return canvas.show("The requests share one pass, so they should compete for its places.")
 
 
 def leak() -> HTML:
     """The path by which a guess can decide its own fate."""
-    canvas = Canvas(150)
-    steps = [("guess x₁", "drafted"), ("confidence c₂", "corrected"), ("scheduler", "plain")]
-    for x, (text, kind) in zip([70, 230, 390], steps, strict=True):
-        canvas.box(x, 50, text, kind, 110)
-        canvas.arrow((x + 55, 50), (x + 105, 50), colour=RED)
-    canvas.box(560, 50, "is x₁ verified?", "rejected", 130)
-    canvas.box(230, 120, "confidence c₁", "corrected", 110)
-    canvas.arrow((285, 120), (390, 120), (390, 64), colour=GREEN)
-    canvas.label(405, 108, "safe: known before x₁ is drawn", GREEN, "start")
-    canvas.label(310, 14, "the leak", RED)
-    return canvas.show("If the top path is open, some values of x₁ get more chances than others.")
+    canvas = Canvas(215)
+    canvas.box(80, 18, "guess x₁", "drafted", 110)
+    canvas.arrow((80, 32), (80, 60), colour=RED)
+    for x, text, colour in [(80, "confidence c₂", RED), (300, "confidence c₁", GREEN)]:
+        canvas.box(x, 74, text, "corrected", 110)
+        canvas.arrow((x, 88), (x, 136), (135 if x < 190 else 245, 136), colour=colour)
+    canvas.label(72, 112, "the leak", RED, "end")
+    canvas.label(300, 36, "safe: known before\nx₁ is drawn", GREEN)
+    canvas.box(190, 136, "scheduler", "plain", 110)
+    canvas.down([190], 150, 182)
+    canvas.box(190, 196, "is x₁ verified?", "rejected", 130)
+    return canvas.show("If the left path is open, some values of x₁ get more chances than others.")
 
 
 def flat_batch() -> HTML:
     """Padding against a flat list."""
-    canvas, lengths = Canvas(230), {"A": 4, "B": 1, "C": 2}
-    canvas.label(4, 52, "padded:\n12 tokens", align="start")
-    canvas.label(4, 180, "flat:\n7 tokens", align="start")
-    xs, flat = range(130, 640, 68), []
+    canvas, lengths = Canvas(225), {"A": 4, "B": 1, "C": 2}
+    canvas.label(2, 10, "padded: 12 tokens", align="start")
+    canvas.label(2, 150, "flat: 7 tokens", align="start")
+    xs, flat = range(28, 380, 54), []
     for row, (name, length) in enumerate(lengths.items()):
         tokens = [
             (f"{name}, {10 * row + 5 + i}", "drafted" if i else "anchor") for i in range(length)
         ]
         canvas.row(
-            xs, 18 + 36 * row, *zip(*tokens, *[("pad", "unverified")] * (4 - length), strict=True)
+            xs, 38 + 34 * row, *zip(*tokens, *[("pad", "unverified")] * (4 - length), strict=True)
         )
         flat += tokens
-    canvas.row(xs, 180, *zip(*flat, strict=True))
-    canvas.label(334, 214, "each token carries its (request, position)")
+    canvas.row(xs, 178, *zip(*flat, strict=True))
+    canvas.label(190, 210, "each token carries its (request, position)")
     return canvas.show("With padding, cutting one request's draft would save nothing.")
 
 
 def lag() -> HTML:
     """Where the asynchronous scheduler gets its budget and its ranking."""
-    canvas, xs = Canvas(170), [55, 165, 275]  # narrow enough for a phone
+    canvas, xs = Canvas(155), [60, 185, 310]
     for x, name in zip(xs, ["round t − 2", "round t − 1", "round t"], strict=True):
         canvas.label(x, 12, name)
         canvas.box(x, 46, "confidences", "corrected", 100)
-    canvas.box(260, 134, "verify the best K", "anchor", 130)
-    canvas.arrow((55, 60), (55, 134), (195, 134), colour=BLUE)
-    canvas.label(65, 90, "how many: the best K", BLUE, "start")
-    canvas.arrow((275, 60), (275, 120), colour=GREEN)
-    canvas.label(285, 90, "which", GREEN, "start")
+    canvas.box(310, 134, "verify the best K", "anchor", 130)
+    canvas.arrow((60, 60), (60, 134), (245, 134), colour=BLUE)
+    canvas.label(70, 90, "how many: the best K", BLUE, "start")
+    canvas.arrow((310, 60), (310, 120), colour=GREEN)
+    canvas.label(320, 90, "which", GREEN, "start")
     return canvas.show("The budget is fixed before the guesses that it will be spent on exist.")

@@ -2,9 +2,7 @@
 
 import base64
 import inspect
-import io
 from collections.abc import Callable, Iterable, Mapping
-from html import escape
 from typing import Any
 
 from IPython import get_ipython
@@ -13,45 +11,63 @@ from IPython.display import HTML, display
 from IPython.utils.capture import capture_output
 from matplotlib.figure import Figure
 
-from dspark_mini.viz.style import as_text, card
+from dspark_mini.viz.images import image, numbers_in
+from dspark_mini.viz.style import as_text, caption, card
 
 SOLUTION = "# @title Solution"  #: The first line of a code cell whose output is folded.
 
 _SHOW_FRAME = (
     "this.closest('.stepper').querySelectorAll('.frame').forEach("
-    "(frame,i)=>frame.style.display=i==this.value?'block':'none')"
+    "(frame,i)=>frame.hidden=i!=this.value)"
 )
 
 
-def stepper(frames: Mapping[str, str], start: int = 0, footer: str = "") -> HTML:
-    """A slider over ``{title: trusted HTML}`` frames. It needs no kernel and no network."""
-    slider = (
-        f'<label style="display:flex;gap:10px;align-items:center;margin-bottom:6px">Drag '
-        f'<input type="range" min="0" max="{len(frames) - 1}" value="{start}" autocomplete="off" '
-        f'style="flex:1;max-width:360px" data-lm-suppress-shortcuts="true" oninput="{_SHOW_FRAME}">'
-        "</label>"
+def slider(quantity: str, last: int, start: int, on_input: str) -> str:
+    """A named slider from 0 to ``last``, which runs the trusted script ``on_input``."""
+    return (
+        '<label class="control" style="display:flex;gap:10px;align-items:center;margin-bottom:6px">'
+        f'<span>{as_text(quantity)}</span><input type="range" min="0" max="{last}" value="{start}" '
+        'autocomplete="off" style="flex:1;min-width:0;max-width:360px" '
+        f'data-lm-suppress-shortcuts="true" oninput="{on_input}"></label>'
     )
+
+
+def stepper(
+    frames: Mapping[str, str],
+    start: int = 0,
+    footer: str = "",
+    quantity: str = "Frame",
+    numbers: Any = None,
+) -> HTML:
+    """A slider over ``{title: trusted HTML}`` frames. It needs no kernel and no network.
+
+    It opens on the frame ``start``, which is also the one that gets printed, and is labelled with
+    the ``quantity`` that it changes.
+    """
+    start = min(start, len(frames) - 1)
     panels = (
-        f'<div class="frame" style="display:{"block" if i == start else "none"}">'
-        f'<div style="font-weight:600;margin-bottom:6px">{as_text(title)}</div>{body}</div>'
+        f'<div class="frame"{" hidden" * (i != start)}><div class="note" '
+        f'style="font-weight:600;margin-bottom:6px">{as_text(title)}</div>{body}</div>'
         for i, (title, body) in enumerate(frames.items())
     )
-    return card(f'<div class="stepper">{slider}{"".join(panels)}</div>{footer}')
+    control = slider(quantity, len(frames) - 1, start, _SHOW_FRAME)
+    return card(f'<div class="stepper">{control}{"".join(panels)}</div>{footer}', numbers)
 
 
-def image(figure: Figure, description: str) -> str:
-    """A figure as an ``img`` element that carries its own pixels."""
-    pixels = io.BytesIO()
-    figure.savefig(pixels, format="png", dpi=130, facecolor="white")
-    source = "data:image/png;base64," + base64.b64encode(pixels.getvalue()).decode()
-    style = f"width:{figure.get_figwidth() * 96:.0f}px;max-width:100%"
-    return f'<img src="{source}" alt="{escape(description)}" style="{style}">'
-
-
-def sweep(draw: Callable[[Any], Figure], values: Iterable[Any], title: str, start: int = 0) -> HTML:
-    """A slider over ``draw(value)``. ``title`` is a format string for the value."""
-    titles = {title.format(value): value for value in values}
-    return stepper({text: image(draw(value), text) for text, value in titles.items()}, start)
+def sweep(
+    draw: Callable[[Any], Figure],
+    values: Iterable[Any],
+    title: str,
+    start: int = 0,
+    quantity: str = "Frame",
+    note: str = "",
+) -> HTML:
+    """A slider over ``draw(value)``, above a ``note``. ``title`` is a format for the value."""
+    frames, numbers = {}, {}
+    for value in values:
+        figure, text = draw(value), title.format(value)
+        frames[text], numbers[str(value)] = image(figure, text), numbers_in(figure)
+    return stepper(frames, start, caption(note) if note else "", quantity, numbers)
 
 
 def explore(draw: Callable[..., Any], **controls: Any) -> None:

@@ -1,6 +1,6 @@
 """Charts. Figures are made without pyplot, so nothing here touches global state."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from torch import Tensor
 
-from dspark_mini.viz.interactive import image
+from dspark_mini.viz.images import image, numbers_in, rounded
 from dspark_mini.viz.style import (
     BLUE,
-    DRAFTERS,
     GREEN,
     INK,
     ORANGE,
@@ -25,12 +24,13 @@ from dspark_mini.viz.style import (
     as_text,
     caption,
     card,
+    colours,
     grid,
 )
 
 
 def axes(
-    xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (6, 3.3)
+    xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (5, 3.1)
 ) -> tuple[Figure, Axes]:
     """An empty chart in the book's style."""
     figure = Figure(size, layout="constrained")
@@ -42,22 +42,16 @@ def axes(
     return figure, ax
 
 
-def _colour_drafters(ax: Axes, names: Collection[str]) -> None:
-    """Give the series that are about to be drawn the drafters' colours, if they are drafters."""
-    if names and set(names) <= set(DRAFTERS):
-        ax.set_prop_cycle(color=[DRAFTERS[name] for name in names])
-
-
 def _legend_above(figure: Figure, count: int) -> None:
     """Outside the axes, where it cannot hide any data."""
     longest = max(map(len, figure.axes[0].get_legend_handles_labels()[1]))
-    columns = max(1, min(count, 72 // (longest + 7)))
-    figure.legend(frameon=False, loc="outside upper center", ncols=columns)
+    columns = max(1, min(count, 62 // (longest + 7)))
+    figure.legend(frameon=False, loc="outside upper center", ncols=columns, columnspacing=1.2)
 
 
 def show(figure: Figure, note: str) -> HTML:
     """A figure above a note that says what it is and where its numbers come from."""
-    return card(image(figure, note) + caption(note))
+    return card(image(figure, note) + caption(note), numbers_in(figure))
 
 
 def show_table(table: pd.DataFrame, note: str) -> HTML:
@@ -69,7 +63,9 @@ def show_table(table: pd.DataFrame, note: str) -> HTML:
         return as_text(str(value))
 
     rows = [[cell(value) for value in row] for row in table.itertuples(index=False)]
-    return card(grid(rows, [str(name).replace("_", " ") for name in table]) + caption(note))
+    header = [str(name).replace("_", " ") for name in table]
+    numbers = {"columns": header, "data": [[*map(rounded, row)] for row in table.values.tolist()]}
+    return card(grid(rows, header) + caption(note), numbers)
 
 
 def lines(
@@ -81,7 +77,7 @@ def lines(
 ) -> Figure:
     """One line for each series, against its index. Short series get markers."""
     figure, ax = axes(xlabel, ylabel)
-    _colour_drafters(ax, series)
+    ax.set_prop_cycle(color=colours(series))
     for (name, values), marker in zip(series.items(), "os^Dv<>", strict=False):
         ax.plot(values.index, values, label=name, marker=marker * (len(values) <= 16), markersize=4)
     if ylim:
@@ -119,12 +115,12 @@ def bars(
 ) -> Figure:
     """Bars side by side: for each label, one from each series."""
     figure, ax = axes(ylabel=ylabel)
-    _colour_drafters(ax, series)
-    width = 0.8 / len(series)
+    ax.set_prop_cycle(color=colours(series))
+    width, crowded = 0.8 / len(series), len(series) * len(labels) > 12
     for index, (name, values) in enumerate(series.items()):
         places = np.arange(len(labels)) + (index + 0.5) * width - 0.4
         group = ax.bar(places, np.asarray(values), width * 0.92, label=name)
-        ax.bar_label(group, fmt="%.2f", fontsize=8)
+        ax.bar_label(group, fmt="%.2f", fontsize=8, rotation=90 * crowded, padding=2 * crowded)
     ax.set_xticks(range(len(labels)), labels, parse_math=False)
     ax.set_ylim(0, top)
     _legend_above(figure, len(series))
@@ -146,7 +142,7 @@ def intervals(
         middle = patch.get_center()[0]  # type: ignore[attr-defined]
         ax.plot([middle, middle], [row.low, row.high], color=INK, linewidth=1.2)
         label.xy = (middle, row.high)  # type: ignore[attr-defined]
-    ax.set_ylim(0, max(top, 1.12 * table.high.max()))
+    ax.set_ylim(0, max(top, 1.15 * table.high.max()))
     return figure
 
 
@@ -154,7 +150,7 @@ def joint_tables(
     tables: Mapping[str, Tensor], first: Sequence[str], second: Sequence[str]
 ) -> Figure:
     """Probabilities of (first token, second token) pairs, one heat map for each table."""
-    figure = Figure((3 * len(tables), 2.6), layout="constrained")
+    figure = Figure((2.6 * len(tables), 2.4), layout="constrained")
     for index, (title, table) in enumerate(tables.items()):
         ax = figure.add_subplot(1, len(tables), index + 1)
         frame = pd.DataFrame(table.detach().numpy(), first, second)
@@ -165,12 +161,12 @@ def joint_tables(
 
 def mask_map(visible: Tensor, context: int, rows: Sequence[str], columns: Sequence[str]) -> Figure:
     """An attention mask ``[queries, keys]`` whose first ``context`` keys are context rows."""
-    figure = Figure((6, 1.1 + 5.2 * len(rows) / len(columns)), layout="constrained")
+    figure = Figure((5, 1.1 + 4.3 * len(rows) / len(columns)), layout="constrained")
     ax = figure.subplots()
     shades = visible.cpu().numpy() * np.where(np.arange(len(columns)) < context, 1, 2)
-    colours = ListedColormap(["#eef1f4", GREEN, BLUE])
+    shading = ListedColormap(["#eef1f4", GREEN, BLUE])
     labels = {"xticklabels": list(columns), "yticklabels": list(rows)}
-    sns.heatmap(shades, vmin=0, vmax=2, cmap=colours, linewidths=1, cbar=False, ax=ax, **labels)
+    sns.heatmap(shades, vmin=0, vmax=2, cmap=shading, linewidths=1, cbar=False, ax=ax, **labels)
     ax.axvline(context, color=INK)
     ax.tick_params(labelsize=8, rotation=0, length=0)
     ax.set(xlabel="keys: context (left of the line), then block slots", ylabel="queries")
@@ -204,7 +200,7 @@ def overlap_chart(labels: Sequence[str], target_probs: Tensor, draft_probs: Tens
         hatch="..",
         label="corrected",
     )
-    ax.set_xticks(places, [f"q           p\n{label}" for label in labels], parse_math=False)
+    ax.set_xticks(places, [f"q        p\n{label}" for label in labels], parse_math=False)
     ax.set(ylim=(0, 0.8), title=f"acceptance rate {shared.sum():.2f}")
-    ax.legend(frameon=False, ncols=3, loc="upper center")
+    ax.legend(frameon=False, ncols=3, loc="upper center", columnspacing=1)
     return figure

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dspark_mini.calibration import reliability
 from dspark_mini.viz.plots import axes, lines
-from dspark_mini.viz.style import BLUE, GREY, ORANGE, as_text, grid
+from dspark_mini.viz.style import BLUE, GREEN, GREY, ORANGE, as_text, grid
 from dspark_mini.viz.tokens import chip
 
 
@@ -33,15 +33,17 @@ def schedule_table(survival: np.ndarray, lengths: Sequence[int]) -> str:
         kinds = ["drafted" if k < length else "unverified" for k in range(len(row))]
         cells = [chip(f" {a:.2f} ", kind) for a, kind in zip(row, kinds, strict=True)]
         rows.append([as_text(f"request {b + 1}"), *cells])
-    return grid(rows)
+    return grid(rows, ["", *(f"guess {k + 1}" for k in range(survival.shape[1]))])
 
 
 def budget_chart(theta: np.ndarray, marks: Mapping[str, int]) -> Figure:
     """Throughput against the number of guesses verified, with some budgets pointed out."""
-    figure = lines({"": pd.Series(theta)}, "guesses verified", "expected tokens per second")
+    figure = lines(
+        {"throughput": pd.Series(theta)}, "guesses verified", "expected tokens per second"
+    )
     ax = figure.axes[0]
-    for (name, budget), marker in zip(marks.items(), "vs", strict=False):
-        ax.plot(budget, theta[budget], marker, markersize=10, label=name)
+    for (name, budget), marker, colour in zip(marks.items(), "vs", (ORANGE, GREEN), strict=False):
+        ax.plot(budget, theta[budget], marker, color=colour, markersize=10, label=name)
     ax.legend(frameon=False)
     return figure
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from os.path import commonprefix
 
 from IPython.display import HTML
 from torch import Tensor
@@ -10,7 +11,7 @@ from dspark_mini.completion import Completion
 from dspark_mini.evaluation.collisions import Fork
 from dspark_mini.model.tokenizer import Tokenizer
 from dspark_mini.viz.interactive import stepper
-from dspark_mini.viz.style import BLUE, KINDS, as_text, caption, card, grid
+from dspark_mini.viz.style import BLUE, KINDS, SMALL, TAGS, as_text, caption, card, grid
 
 
 def chip(text: str, kind: str = "plain") -> str:
@@ -18,10 +19,12 @@ def chip(text: str, kind: str = "plain") -> str:
     fill, _, cue = KINDS[kind]
     text = re.sub(r"[\x00-\x1f]", lambda m: "↵" if m[0] == "\n" else repr(m[0])[1:-1], text)
     style = (
-        f"display:inline-block;white-space:pre;font:13px/1.5 ui-monospace,monospace;"
-        f"padding:0 2px;margin:2px 1px;border-radius:3px;background:{fill};{cue}"
+        f"display:inline-block;white-space:pre;font:{SMALL}/1.5 ui-monospace,monospace;"
+        f"text-decoration:none;padding:0 2px;margin:2px 1px;border-radius:3px;"
+        f"background:{fill};{cue}"
     )
-    return f'<span title="{kind}" style="{style}">{as_text(text or "◌")}</span>'
+    tag = TAGS.get(kind, "span")
+    return f'<{tag} title="{kind}" style="{style}">{as_text(text or "◌")}</{tag}>'
 
 
 def chips(
@@ -75,14 +78,50 @@ def _round_rows(tokenizer: Tokenizer, completion: Completion, index: int) -> lis
 
 
 def show_rounds(tokenizer: Tokenizer, completion: Completion, limit: int = 16) -> HTML:
-    """A slider through the first rounds of a response."""
+    """A slider through the first rounds of a response.
+
+    It opens on the first one in which a guess passes and another fails.
+    """
+    rounds = completion.rounds[:limit]
     frames = {
         f"Round {i + 1}: {r.accepted} of {len(r.guesses)} accepted, {r.gained} gained": grid(
             _round_rows(tokenizer, completion, i)
         )
-        for i, r in enumerate(completion.rounds[:limit])
+        for i, r in enumerate(rounds)
     }
-    return stepper(frames, footer=legend(KINDS))
+    mixed = (i for i, r in enumerate(rounds) if 0 < r.accepted < len(r.guesses))
+    return stepper(frames, next(mixed, 0), legend(KINDS), "Round")
+
+
+def show_copies(tokenizer: Tokenizer, completion: Completion, limit: int = 16) -> HTML:
+    """A slider through the rounds in which n-gram lookup had a guess, with where it found it."""
+    frames, hits = {}, []
+    for i, r in [(i, r) for i, r in enumerate(completion.rounds) if r.guesses][:limit]:
+        text = completion.sequence[
+            : len(completion.prompt_ids) + 1 + sum(completion.round_lengths[:i])
+        ]
+        source = _source(text, r.guesses)
+        before, copied = text[max(0, source - 4) : source], text[source:][: len(r.guesses)]
+        kinds = ["plain"] * (len(before) - 1) + ["anchor"] + ["drafted"] * len(copied)
+        rows = _round_rows(tokenizer, completion, i)
+        rows.insert(1, ["earlier", chips(tokenizer, before + copied, kinds)])
+        title = (
+            f"Round {i + 1}: copied from {len(text) - source} tokens back, {r.accepted} accepted"
+        )
+        frames[title], hits = grid(rows), [*hits, r.accepted]
+    if not frames:
+        return card("Lookup had no guess in any round.")
+    return stepper(frames, hits.index(max(hits)), legend(KINDS), "Round")
+
+
+def _source(text: Sequence[int], guesses: Sequence[int]) -> int:
+    """Where ``guesses`` start in ``text``: the latest place after the longest match of its end."""
+
+    def fit(start: int) -> tuple[bool, int, int]:
+        copy = [*text[start:], *guesses][: len(guesses)]
+        return copy == list(guesses), len(commonprefix([text[:start][::-1], text[::-1]])), start
+
+    return max(range(1, len(text)), key=fit)
 
 
 def show_one_round(tokenizer: Tokenizer, completion: Completion, index: int) -> HTML:
@@ -96,7 +135,7 @@ def show_one_round(tokenizer: Tokenizer, completion: Completion, index: int) -> 
     ]
     waiting = [[label, chip("…", "unverified")] for label, _ in rows]
     frames = {title: grid(rows[: i + 1] + waiting[i + 1 :]) for i, title in enumerate(titles)}
-    return stepper(frames, footer=legend(KINDS))
+    return stepper(frames, len(frames) - 1, legend(KINDS), "Stage")
 
 
 def bar(share: float) -> str:
@@ -109,7 +148,7 @@ def likeliest(tokenizer: Tokenizer, probs: Tensor, count: int = 2, kind: str = "
     """The leading tokens of ``probs [V]``, each with its probability."""
     chances, tokens = (part.tolist() for part in probs.topk(count))
     return " ".join(
-        f'<span style="white-space:nowrap">{chips(tokenizer, [token], kind)} {chance:.0%}</span>'
+        f'<span style="display:inline-block">{chips(tokenizer, [token], kind)} {chance:.0%}</span>'
         for chance, token in zip(chances, tokens, strict=True)
     )
 
@@ -121,7 +160,8 @@ def fork_table(tokenizer: Tokenizer, fork: Fork, drafts: Mapping[str, Tensor]) -
     """
     count = 2 if len(drafts) < 2 else 1
     rows = [
-        [chips(tokenizer, [token]), bar(share), likeliest(tokenizer, fork.second[branch], count)]
+        [f"{chips(tokenizer, [token])} {bar(share)}"]
+        + [likeliest(tokenizer, fork.second[branch], count)]
         + [
             likeliest(tokenizer, q.expand_as(fork.second)[branch], count, "drafted")
             for q in drafts.values()
@@ -131,7 +171,7 @@ def fork_table(tokenizer: Tokenizer, fork: Fork, drafts: Mapping[str, Tensor]) -
         )
     ]
     context = f'<div style="margin-bottom:8px">… {chips(tokenizer, fork.tokens[-10:])}</div>'
-    return context + grid(rows, ["first token", "share", "then: target", *drafts])
+    return context + grid(rows, ["first token", "then: target", *drafts])
 
 
 def block_table(
