@@ -27,6 +27,12 @@ def test_verdicts(ours, verdict):
     assert claims.by_size(ours, theirs=0.16) == verdict
 
 
+def test_a_claim_of_two_parts_needs_the_size_of_both():
+    sinks, climbs = claims.by_size(0.09, 0.09), claims.by_size(0.05, 0.21)
+    assert claims.by_parts(sinks, climbs) == "partly" == claims.by_parts(sinks, claims.NO)
+    assert claims.by_parts(sinks, sinks) == "reproduced"
+
+
 def test_the_readme_repeats_the_recorded_figures():
     lengths = recorded("table1").query("domain == 'mean' and temperature == 0.7").accepted_length
     races = [recorded(name).set_index("decoder") for name in ("race", "race_greedy")]

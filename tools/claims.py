@@ -25,6 +25,11 @@ def by_count(*holds):
     return YES if all(holds) else PARTLY if any(holds) else NO
 
 
+def by_parts(*verdicts):
+    """A claim of several parts is reproduced if each is, and partly if any is at least partly."""
+    return YES if set(verdicts) == {YES} else NO if set(verdicts) == {NO} else PARTLY
+
+
 def listed(values, form="{:.2f}"):
     return " / ".join(map(form.format, values))
 
@@ -37,7 +42,7 @@ def table_1():
     ours = table.set_index(["drafter", "domain"]).accepted_length
     lengths = ours["dspark"][DOMAINS]
     claim = "Table 1: DSpark's accepted length in math / code / chat"
-    yield claim, listed(theirs), listed(lengths), YES if all(lengths >= 0.75 * theirs) else NO
+    yield claim, listed(theirs), listed(lengths), by_parts(*map(by_size, lengths - 1, theirs - 1))
 
     for rival in ("DFlash", "Eagle3"):
         lead = ours["dspark", "mean"] / ours[rival.lower(), "mean"] - 1
@@ -62,7 +67,7 @@ def figure_2():
         claim,
         "−0.09 (code) / +0.21 (chat)",
         found,
-        by_count(change.dflash < 0, change.eagle3 > 0),
+        by_parts(by_size(-change.dflash, 0.09), by_size(change.eagle3, 0.21)),
     )
     wins = rates.idxmax() == "dspark"
     yield "Figure 2: DSpark is highest", "everywhere", f"at {wins.sum()} of 7", by_count(*wins)
@@ -85,7 +90,7 @@ def figures_3_and_4():
     yield claim, "little", f"at most {extra:+.1%}, after brief tuning", by_count(extra < 0.03)
     times = recorded("head_time").query("head == 'vanilla' and requests == 8").share
     claim, found = "Figure 4: the head's cost in time", f"{times.min():.1%} to {times.max():.1%}"
-    verdict = YES if times.max() < 0.013 / 0.75 else PARTLY if times.max() < 0.05 else NO
+    verdict = by_size(1 / times.max(), 1 / 0.013)  # how many heads would fit in a round
     yield claim, "0.2% to 1.3%, 128 requests", f"{found}, 8 requests", verdict
 
 
@@ -94,7 +99,8 @@ def figures_5_and_6():
     before, after = rates.loc[DOMAINS, 0.0], rates.loc[DOMAINS, 0.9]
     found = f"{listed(before, '{:.0%}')} to {listed(after, '{:.0%}')}"
     claim = "Figure 5: acceptance rate in math / code / chat, as the threshold goes from 0 to 0.9"
-    yield claim, "77% / 68% / 46% to 93% / 92% / 96%", found, by_count(*(after > 0.9))
+    rises = map(by_size, after - before, [0.93 - 0.77, 0.92 - 0.68, 0.96 - 0.46])
+    yield claim, "77% / 68% / 46% to 93% / 92% / 96%", found, by_parts(*rises)
 
     table = recorded("calibration").set_index("position").loc[list("1357")]
     claim = "Figure 6: ECE at positions 1 / 3 / 5 / 7, before and after STS"
@@ -114,7 +120,12 @@ def figures_7_and_8():
     claim = "Figure 7: throughput over a one-token drafter"
     yield claim, "+51% at 80 tokens/s a user", found, by_size(gain.max(), 0.51)
     claim = "Figure 7: DeepSeek-V4 in production"
-    yield claim, "up to +661%; users 57% to 85% faster", "simulated in chapter 11", NOT_RUN
+    yield (
+        claim,
+        "up to +661%; users of its two models 60% to 85% and 57% to 78% faster",
+        "simulated in chapter 11",
+        NOT_RUN,
+    )
     first, last = load.verified_per_request["async"].iloc[[0, -1]]
     claim = "Figure 8: tokens verified for each request fall with load"
     verdict = by_size(1 - last / first, 1 - 3.5 / 5.25)
