@@ -32,8 +32,8 @@ class Recipe:
         l1_weight: After those, the draft loss is this much L1, and the rest cross-entropy.
         short_share: The share of steps, at the start, that train more blocks of only three slots.
         warm: Whether the soft cross-entropy is taken at temperature 1.5, with weight 2.
-        muon_strips: Into how many strips Muon cuts a matrix on a CPU, where it is dear. Three
-            teach about a tenth less in a step than one, and take a quarter off its time.
+        muon_strips: Into how many strips Muon cuts a matrix on a CPU, where it is dear. With more
+            strips a step is quicker, and teaches a little less.
     """
 
     layers: int = 2
