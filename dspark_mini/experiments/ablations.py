@@ -28,6 +28,7 @@ from dspark_mini.training.start import draft_config, frequent_tokens, new_model
 
 SHORT = Recipe(layers=1, batch_size=8, draft_vocabulary=4096)
 STEPS, TUNING_STEPS = 500, 48  #: For a run from scratch, and for one from a finished drafter.
+EPOCHS = 2  #: How often a run from scratch sees each response.
 SIZES = (3, 7, 11, 15)
 RESPONSES = 768  #: The least data for a short run.
 DATA_RUNS = list(product(("dspark", "eagle3"), (RESPONSES // 4, RESPONSES)))
@@ -67,7 +68,7 @@ def ablations(study: Study) -> Tables:
     """Depth, head against loss, and seeds, each from scratch. Gains are over no head."""
     target, steps = study.target, study.steps or STEPS
     layers = draft_config("dspark", target, SHORT).feature_layers
-    responses, examples = _training_data(study, layers, steps * SHORT.batch_size)
+    responses, examples = _training_data(study, layers, steps * SHORT.batch_size // EPOCHS)
     score = _scorer(study, layers)
 
     def measure(run: Run) -> pd.DataFrame:

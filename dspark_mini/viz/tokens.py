@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from IPython.display import HTML
 from torch import Tensor
@@ -95,7 +95,7 @@ def show_rounds(tokenizer: Tokenizer, completion: Completion, limit: int = 16) -
 
 def show_copies(tokenizer: Tokenizer, completion: Completion, limit: int = 16) -> HTML:
     """A slider through the rounds in which n-gram lookup had a guess, with where it found it."""
-    frames, hits = {}, []
+    frames, hits = {}, list[int]()
     for i, r in [(i, r) for i, r in enumerate(completion.rounds) if r.guesses][:limit]:
         text = completion.sequence[
             : len(completion.prompt_ids) + 1 + sum(completion.round_lengths[:i])
@@ -108,7 +108,8 @@ def show_copies(tokenizer: Tokenizer, completion: Completion, limit: int = 16) -
         title = (
             f"Round {i + 1}: copied from {len(text) - source} tokens back, {r.accepted} accepted"
         )
-        frames[title], hits = grid(rows), [*hits, r.accepted]
+        frames[title] = grid(rows)
+        hits.append(r.accepted)
     if not frames:
         return card("Lookup had no guess in any round.")
     return stepper(frames, hits.index(max(hits)), legend(KINDS), "Round")
@@ -119,7 +120,8 @@ def _source(text: Sequence[int], guesses: Sequence[int]) -> int:
 
     def fit(start: int) -> tuple[bool, int, int]:
         copy = [*text[start:], *guesses][: len(guesses)]
-        return copy == list(guesses), len(commonprefix([text[:start][::-1], text[::-1]])), start
+        pairs = zip(reversed(text[:start]), reversed(text), strict=False)
+        return copy == list(guesses), len(list(takewhile(lambda p: p[0] == p[1], pairs))), start
 
     return max(range(1, len(text)), key=fit)
 
