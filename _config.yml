@@ -10,6 +10,7 @@ sphinx:
   config:
     html_static_path: [book/_static]
     html_css_files: [book.css]
+    html_search_scorer: book/_static/search_scorer.js
     html_theme_options: {navbar_persistent: []}
     autodoc_member_order: bysource
     autodoc_preserve_defaults: true

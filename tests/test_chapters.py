@@ -121,3 +121,12 @@ def test_outputs_are_from_one_clean_run(name):
     outputs = [output for cell in cells for output in cell.outputs]
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
     assert "jupyter.widget" not in json.dumps(outputs)
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_every_figure_has_a_static_form(name):
+    outputs = [output for cell in code_cells(name) for output in cell.outputs]
+    figures = [
+        o.data for o in outputs if "mathjax_ignore" in o.get("data", {}).get("text/html", "")
+    ]
+    assert figures and all("image/png" in data for data in figures), "Execute it with Chromium."

@@ -60,7 +60,7 @@ def small(monkeypatch):
     monkeypatch.setattr(ablations, "shipped_prompts", lambda split=None: corpus)
     monkeypatch.setattr(ablations, "SHARD", 4)
     monkeypatch.setattr(ablations, "RUNS", ablations.RUNS[:2] + ablations.RUNS[-1:])
-    monkeypatch.setattr(ablations, "DATA_RUNS", ablations.DATA_RUNS[1:3])
+    monkeypatch.setattr(ablations, "DATA_RUNS", [("dspark", 4), ("eagle3", 8)])
     monkeypatch.setattr(ablations, "SIZES", (3,))
     monkeypatch.setattr(confidence, "MIN_ROUNDS", 1)
     monkeypatch.setattr(serving, "LEVELS", (2,))

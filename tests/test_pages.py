@@ -5,11 +5,16 @@ from pathlib import Path
 import pytest
 
 from tests.browsing import chromium
+from tools.pdf import pages, print_book
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted([*ROOT.glob("book/*.ipynb"), *ROOT.glob("book/reference/*.md")])
 pytestmark = pytest.mark.browser
 browser = pytest.fixture(chromium, scope="module")
+
+
+def address(source):
+    return (ROOT / "_build/html" / source).with_suffix(".html").as_uri()
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
@@ -22,7 +27,7 @@ def test_page(browser, source):
 
     page.route(lambda url: not url.startswith("file:"), refuse)
     page.on("pageerror", lambda error: errors.append(error.message))
-    page.goto((ROOT / "_build/html" / source.relative_to(ROOT)).with_suffix(".html").as_uri())
+    page.goto(address(source.relative_to(ROOT)))
 
     formulas = page.locator("article .math").count()
     assert formulas or not source.stem[0].isdigit()
@@ -33,6 +38,7 @@ def test_page(browser, source):
     steppers = page.locator(".stepper").all()
     assert steppers or source.suffix == ".md"
     for stepper in steppers:
+        assert stepper.locator("label").inner_text().strip() not in ("", "Frame")
         pictures = []
         for key in ("Home", "ArrowRight"):
             stepper.locator("input").press(key)
@@ -46,3 +52,53 @@ def test_page(browser, source):
     assert outside == []
     assert [error for error in errors if "THEBE_JS_URL" not in error] == []  # the theme's own slip
     page.close()
+
+
+@pytest.mark.parametrize("source", sorted(ROOT.glob("book/*.ipynb")), ids=lambda path: path.stem)
+def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto(address(source.relative_to(ROOT)))
+    page.locator(".frame").evaluate_all("frames => frames.forEach(frame => frame.hidden = false)")
+    cut_off = page.locator(".cell_output .mathjax_ignore[style]").evaluate_all(
+        "cards => cards.filter(c => c.scrollWidth > c.clientWidth + 1)"
+        ".map(c => `${c.scrollWidth - c.clientWidth} px: ${c.innerText.slice(0, 80)}`)"
+    )
+    assert cut_off == []
+    page.close()
+
+
+def test_the_verdicts_fit_a_phone(browser):
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto(address("book/reference/results"))
+    box = page.locator("#the-paper-s-claims table").bounding_box()
+    assert box["x"] + box["width"] <= 390
+    page.close()
+
+
+def test_the_race_replays_and_ends_with_the_same_text_in_both_lanes(browser):
+    page = browser.new_page(reduced_motion="reduce")
+    page.goto(address("book/intro"))
+    time, unwritten = page.locator(".race input"), page.locator(".race [data-ms][style*=color]")
+    opening = unwritten.count()
+    time.press("Home")
+    assert unwritten.count() > opening > 0
+    page.get_by_role("button", name="Replay").click()
+    page.wait_for_function("time => time.value == time.max", arg=time.element_handle())
+    assert unwritten.count() == 0
+    plain, dspark = page.locator(".race .lane > :last-child").all_inner_texts()
+    assert plain == dspark
+    page.close()
+
+
+def test_a_search_for_a_term_finds_the_glossary_first(browser):
+    page = browser.new_page()
+    page.goto(f"{address('search')}?q=STS")
+    assert "notation" in page.locator("ul.search li a").first.get_attribute("href")
+    page.close()
+
+
+def test_the_pdf_has_every_page_and_figure(browser, tmp_path):
+    print_book(browser, built := ROOT / "_build/html", out := tmp_path / "book.pdf")
+    printed, charts = out.read_bytes(), sum(html.count("<img") > 0 for _, html in pages(built))
+    assert printed.count(b"/Type /Page\n") > 4 * len(pages(built))
+    assert printed.count(b"/Subtype /Image") > 2 * charts

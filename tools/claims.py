@@ -144,4 +144,5 @@ def claims():
     """A row for each claim."""
     parts = table_1, figure_2, figures_3_and_4, figures_5_and_6, figures_7_and_8, appendix
     rows = [row for part in parts for row in part()]
-    return pd.DataFrame(rows, columns=["Claim", "The paper", "Ours", "Verdict"])
+    table = pd.DataFrame(rows, columns=["Claim", "The paper", "Ours", "Verdict"])
+    return table[["Claim", "Verdict", "Ours", "The paper"]]

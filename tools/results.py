@@ -13,6 +13,7 @@ from tools import ROOT, claims
 
 PAGE = ROOT / "book/reference/results.md"
 NAMES = {"ngram": "n-gram", "eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
+NAMES["dspark, whole block"] = "DSpark, whole block"
 
 
 def markdown(table, source=None):
@@ -56,7 +57,17 @@ def _race(table, *labels):
 
 
 def speed():
-    return _race(recorded("speed").query("temperature < 1"), "temperature")
+    """The speed-up, beside what chapter 1's equation makes of the columns before it."""
+    table = recorded("speed")
+    shown = table[["decoder"]].replace({"decoder": NAMES})
+    shown["accepted length"] = spans(table, "{0.accepted_length:.2f}")
+    for part in ("draft", "verify", "round"):
+        shown[f"{part} (ms)"] = spans(table, f"{{0.{part}_ms:.1f}}")
+    rate = table.accepted_length / table.round_ms
+    shown["speed-up of decoding"] = (rate / rate[0]).map("{:.2f}".format)
+    shown["with the prefill"] = _ratio(table, "speedup")
+    shown["against DSpark"] = _ratio(table, "against_rival")
+    return markdown(shown, table)
 
 
 def race():
@@ -90,8 +101,12 @@ def classic():
 
 def rounds():
     table = recorded("race").dropna(subset="round_ms")
-    times = table.filter(like="_ms").round(1).rename(columns=lambda name: name[:-3])
-    return markdown(pd.concat([table.decoder, times], axis=1), table)
+    plain, rest = table.iloc[0], table.round_ms[1:] / table.round_ms.iloc[0]
+    return (
+        f"At temperature 0.7, a plain round took {plain.round_ms:.1f} ms, and reading the target's "
+        f"weights once took {plain.weights_ms:.1f} ms. A round with guesses cost "
+        f"{rest.min():.1f} to {rest.max():.1f} plain ones."
+    )
 
 
 def load():
@@ -133,8 +148,6 @@ def rehearsal():
 
 
 def prepared():
-    if not (DATA / "results/prepared.csv").exists():
-        return "This has not been recorded yet."
     table = recorded("prepared")
     first, fastest = table.iloc[0], table.loc[table.tokens_per_s[1:].idxmax()]
     shown = table[["drafter"]].replace({"drafter": NAMES})

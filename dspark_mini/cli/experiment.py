@@ -27,7 +27,7 @@ EXPERIMENTS = {
     "ablations": Experiment("ablations", ("ablations",), 15),
     "blocks": Experiment("ablations", ("blocks",), 12),
     "data": Experiment("ablations", ("data",), 25),
-    "speed": Experiment("timing", ("speed", "rounds"), 3),
+    "speed": Experiment("timing", ("speed",), 10),
     "head-time": Experiment("timing", ("head_time",), 4),
     "long": Experiment("timing", ("long",), 1),
     "load": Experiment("serving", ("load",), 50, 80),

@@ -48,9 +48,15 @@ def corpus(
 
 
 @app.command()
-def mini(path: NewPath) -> None:
+def mini(
+    path: NewPath,
+    responses: Annotated[
+        int | None, Option(min=1000, help="Use only the first so many. [default: all]")
+    ] = None,
+) -> None:
     """Pretrain qwen3-mini on the corpus of smollm2-135m."""
     from dspark_mini import load_target
     from dspark_mini.training.remake import remake_mini
 
-    typer.echo(f"validation loss {remake_mini(load_target('smollm2-135m'), path):.3f}")
+    loss = remake_mini(load_target("smollm2-135m"), path, responses=responses)
+    typer.echo(f"validation loss {loss:.3f}")

@@ -6,43 +6,40 @@ from itertools import product
 import pandas as pd
 
 from dspark_mini.drafters.dspark import BlockDrafter
+from dspark_mini.drafters.loading import available_drafters
 from dspark_mini.engine.engine import Engine
 from dspark_mini.evaluation.breakdown import drafting_seconds, round_breakdown
 from dspark_mini.evaluation.frontier import mixed
-from dspark_mini.evaluation.speed import (
-    PLAIN,
-    engine_decoder,
-    our_decoders,
-    race,
-    transformers_decoders,
-)
+from dspark_mini.evaluation.speed import PLAIN, engine_decoder, race
+from dspark_mini.evaluation.standings import standings
 from dspark_mini.experiments import ablations
-from dspark_mini.experiments.drafters import DRAFTERS, TEMPERATURES
 from dspark_mini.experiments.study import Study, Tables
 from dspark_mini.model.target import Target
 from dspark_mini.progress import each
 from dspark_mini.prompts import Prompt, shipped_prompts
 
+#: A drafter and a scheduler for each row of ``speed``. ``None`` is the default scheduler.
+STEPS = {
+    "ngram": ("ngram", None),
+    "dflash": ("dflash", None),
+    "dspark, whole block": ("dspark", "fixed"),
+    "dspark": ("dspark", None),
+    "eagle3": ("eagle3", None),
+    "dspark-lookup": ("dspark-lookup", None),
+}
+
 
 def speed(study: Study) -> Tables:
-    """One request at a time, at each temperature, with each drafter's default scheduler."""
-    target = study.target
-    engines = {name: Engine(target, study.drafter(name)) for name in DRAFTERS}
-    ours, theirs = our_decoders(target, engines), transformers_decoders(target)
-    whole = {
-        "dspark, whole block": engine_decoder(Engine(target, study.drafter("dspark"), "fixed"))
+    """Every step of the book on the same text, one request at a time, with its time by part."""
+    target, ready = study.target, available_drafters(study.target)
+    engines = {
+        name: Engine(target, study.drafter(drafter), scheduler)
+        for name, (drafter, scheduler) in STEPS.items()
+        if drafter != "dspark-lookup" or drafter in ready
     }
-
-    def measure(temperature: float) -> pd.DataFrame:
-        decoders = {0: theirs | ours, 0.7: theirs | ours | whole}.get(temperature, ours)
-        table = race(target, decoders, study.prompts, study.max_new_tokens, temperature, study.seed)
-        return table.assign(temperature=temperature, prompts=len(study.prompts))
-
-    tables = [study.part(t, measure, t) for t in each(TEMPERATURES, "speed")]
-    rounds = round_breakdown(
-        {PLAIN: Engine(target)} | engines, mixed(study.prompts, 3), seed=study.seed
-    )
-    return {"speed": pd.concat(tables), "rounds": rounds}
+    sizes = study.max_new_tokens, 0.7, study.seed
+    table = standings(target, engines, study.prompts, *sizes, rival="dspark")
+    return {"speed": table.assign(temperature=0.7, prompts=len(study.prompts))}
 
 
 def head_time(study: Study) -> Tables:

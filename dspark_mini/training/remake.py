@@ -65,10 +65,12 @@ def remake_corpus(target: Target, path: Path, afresh: bool = False) -> int:
     return sum(len(response.token_ids) for response in responses)
 
 
-def remake_mini(teacher: Target, folder: Path, steps: int = MINI_STEPS) -> float:
+def remake_mini(
+    teacher: Target, folder: Path, steps: int = MINI_STEPS, responses: int | None = None
+) -> float:
     """Pretrain ``qwen3-mini`` on the teacher's shipped corpus, and return its validation loss."""
     texts: dict[str, list[str]] = {"train": [], "validation": [], "test": []}
-    for response in shipped_responses(teacher):
+    for response in shipped_responses(teacher)[:responses]:
         finished = response.token_ids[-1] in teacher.stop_token_ids
         reply = teacher.tokenizer.decode(response.token_ids)
         texts[response.prompt.split].append(conversation(response.prompt.text, reply, finished))
