@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from dspark_mini.errors import printable
-
-T = TypeVar("T")
 
 
 class PatientBar(tqdm):
@@ -30,7 +28,7 @@ def progress_bar(label: str, total: int, unit: str, show: bool, done: int = 0) -
     )
 
 
-def each(items: Sequence[T], label: str) -> Iterable[T]:
+def each[T](items: Sequence[T], label: str) -> Iterable[T]:
     """Go through ``items`` behind a bar."""
     return tqdm(items, label, unit="part", ncols=88)
 

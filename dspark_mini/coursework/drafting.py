@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from dspark_mini.sampling import Sampler
 from dspark_mini.training.anchors import packing_mask
 from dspark_mini.training.losses import draft_losses
 
-M = TypeVar("M", bound=nn.Module)
 COPIES = 1500  #: How many blocks are drawn for each request.
 
 
@@ -28,7 +27,7 @@ def normal(rng: np.random.Generator, *shape: int) -> Tensor:
     return torch.tensor(rng.normal(size=shape).round(1), dtype=torch.float32)
 
 
-def randomised(module: M, rng: np.random.Generator) -> M:
+def randomised[M: nn.Module](module: M, rng: np.random.Generator) -> M:
     """The module, frozen, with weights that are neither the zeros nor the ones that hide errors."""
     for weight in module.requires_grad_(False).parameters():
         weight.copy_(normal(rng, *weight.shape) + 0.05)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from dspark_mini.errors import require_integer
 #: Tries an answer on one input, and raises :class:`Mismatch` if it is wrong. It is given a source
 #: of randomness and a size from 1 to 4.
 Trial = Callable[[Any, np.random.Generator, int], None]
-F = TypeVar("F", bound=Callable[..., Any])
 
 HANDOUT = tomllib.loads(Path(__file__).with_name("handout.toml").read_text(encoding="utf-8"))
 TASKS: dict[str, "Task"] = {}
@@ -168,7 +167,7 @@ def assignment(
     return register
 
 
-def exercise(
+def exercise[F: Callable[..., Any]](
     chapter: int,
     inputs: Callable[[np.random.Generator, int], tuple[Any, ...]] | None = None,
     trial: Trial | None = None,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,10 +82,7 @@ class DrafterWeights(nn.Module):
         return [w for name, w in named if name.startswith("backbone.") and w.ndim == 2]
 
 
-Weights = TypeVar("Weights", bound=DrafterWeights)
-
-
-class TrainedDrafter(Drafter, Generic[Weights]):
+class TrainedDrafter[Weights: DrafterWeights](Drafter):
     """Weights behind the drafter protocol. A subclass needs only :meth:`stepper`.
 
     Attributes:

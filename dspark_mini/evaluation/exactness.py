@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from scipy.optimize import brentq
@@ -14,7 +13,6 @@ from dspark_mini.engine.engine import Engine
 from dspark_mini.model.target import Target
 from dspark_mini.sampling import Sampler
 
-Outcome = TypeVar("Outcome", bound=Hashable)
 LEVEL = 0.001  #: An audit fails below this p-value.
 
 
@@ -40,7 +38,9 @@ def sequence_probabilities(
     return finished
 
 
-def goodness_of_fit(samples: Iterable[Outcome], exact: Mapping[Outcome, float]) -> float:
+def goodness_of_fit[Outcome: Hashable](
+    samples: Iterable[Outcome], exact: Mapping[Outcome, float]
+) -> float:
     """The p-value of a chi-squared test that ``samples`` were drawn from ``exact``.
 
     An outcome that ``exact`` rules out gives 0.
@@ -55,7 +55,9 @@ def goodness_of_fit(samples: Iterable[Outcome], exact: Mapping[Outcome, float]) 
     return float(chisquare(observed, expected).pvalue) if len(cells) > 1 else 1.0
 
 
-def pooled_cells(exact: Mapping[Outcome, float], samples: int) -> list[list[Outcome]]:
+def pooled_cells[Outcome: Hashable](
+    exact: Mapping[Outcome, float], samples: int
+) -> list[list[Outcome]]:
     """Group the rarest outcomes, so that every group expects at least 5 of the samples."""
     cells: list[list[Outcome]] = [[]]
     for outcome in sorted(exact, key=exact.__getitem__):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,6 @@ from dspark_mini.evaluation.same_text import Script, ScriptedBatch
 from dspark_mini.evaluation.speed import no_collections
 from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
-
-Name = TypeVar("Name")
 
 
 def poisson_arrivals(count: int, per_second: float, seed: int = 0) -> list[float]:
@@ -177,7 +175,7 @@ def _unstarted(completion: Completion) -> Completion:
 
 
 @no_collections()
-def load_test(
+def load_test[Name](
     engines: Mapping[Name, Engine],
     prompts: Sequence[Prompt] | Sequence[Script],
     arrivals: Sequence[float] | None = None,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,14 +20,13 @@ from dspark_mini.model.target import Target
 from dspark_mini.progress import progress_bar
 from dspark_mini.prompts import Prompt
 
-T = TypeVar("T")
 PLAIN = "plain"
 #: Takes prompt ids, a token limit, a temperature and a seed. Gives the number of new tokens and the
 #: tokens gained in each round. Ours and those of transformers also take a list of prompts' ids.
 Decoder = Callable[[Any, int, float, int], tuple[int, list[int]]]
 
 
-def timed(work: Callable[[], T], device: torch.device) -> tuple[T, float]:
+def timed[T](work: Callable[[], T], device: torch.device) -> tuple[T, float]:
     """The result of ``work()``, and the seconds that it took."""
     synchronize(device)
     start = time.perf_counter()

@@ -126,7 +126,7 @@ class Trainer:
         self.seed, self.losses, self.device = seed, losses, model.target.device
         self.optimizer = Optimizer(model, recipe, steps, model.target.dtype, model.inner_matrices())
 
-    def run(self, progress: bool = False) -> Generator[None, None, None]:
+    def run(self, progress: bool = False) -> Generator[None]:
         """Yield after each step. The model is usable again once this is exhausted or closed."""
         reader = self.model.feature_matrix()
         scale = torch.tensor(1) if reader is None else feature_scale(self.examples)
