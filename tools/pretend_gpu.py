@@ -154,6 +154,7 @@ def start():
     answers |= {"synchronize": None, "is_current_stream_capturing": False}
     for name, answer in answers.items():
         setattr(torch.cuda, name, partial(lambda answer, *_, **__: answer, answer))
+    torch.accelerator.current_accelerator = lambda *_, **__: None  # optimisers ask for its stream
     torch.Generator, torch.autocast = Generator, Autocast
     torch.GradScaler = lambda device, **options: real_scaler("cpu", **options)
     PretendGPU().__enter__()

@@ -72,4 +72,4 @@ class Study:
             text = compute(*args).to_json(orient="split", index=False, double_precision=15)
             with caching(), atomic(path) as scratch:
                 scratch.write_text(text, encoding="utf-8")
-        return pd.read_json(StringIO(text), orient="split", dtype=False, convert_dates=False)
+        return pd.read_json(StringIO(text), orient="split", dtype=False)

@@ -39,10 +39,16 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 
 
 def describe_hardware(device: torch.device) -> str:
-    """A label for measurements, such as ``"AMD EPYC, 2 threads"``."""
+    """A label for measurements, such as ``"AMD EPYC with AVX2, 2 threads"``.
+
+    Virtual machines give one name to processors of very different speeds, so it names the widest
+    instructions too.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = _cpu_capabilities().get("cpu_name") or platform.machine()
+    if (instructions := torch.backends.cpu.get_cpu_capability()) not in ("DEFAULT", "NO AVX"):
+        name += f" with {instructions}"
     threads = torch.get_num_threads()
     return f"{name}, {threads} thread{'s' * (threads > 1)}"
 

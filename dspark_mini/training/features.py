@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -83,7 +83,8 @@ def make_examples(
     """The same for several. An opening that they share, such as a system prompt, is read once."""
     prompts = [target.encode(response.prompt) for response in responses]
     texts = [ids + response.token_ids for ids, response in zip(prompts, responses, strict=True)]
-    cache, shared = target.new_cache(max(map(len, texts))), len(commonprefix(prompts))
+    shared = len([*takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))])
+    cache = target.new_cache(max(map(len, texts)))
     rows = max(1, LOGITS_AT_ONCE[target.device.type] // target.config.vocab_size)
     examples: list[Example] = []
     for start, tokens in zip(map(len, prompts), texts, strict=True):
