@@ -42,7 +42,7 @@ lab: .venv/installed
 test: lint
 	rm -rf _build/test-home
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 DSPARK_TARGET=qwen3-mini DSPARK_HOME=$(CURDIR)/_build/test-home \
-		$(NBMAKE) -n 2 -q tests book
+		$(NBMAKE) -n 2 --dist worksteal -q tests book
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -71,8 +71,9 @@ test-download: .venv/installed
 	$(BIN)/pytest -q -m download
 
 # Execute the chapters on the published book's target, without saving their outputs.
+# NOTEBOOKS="a.ipynb b.ipynb" picks some.
 test-chapters: .venv/installed
-	OMP_NUM_THREADS=1 DSPARK_TARGET=smollm2-135m $(NBMAKE) -n 2 -q book
+	OMP_NUM_THREADS=1 DSPARK_TARGET=smollm2-135m $(NBMAKE) -n 2 -q $(or $(NOTEBOOKS),book)
 
 # Execute the chapters that load drafters with ones that we did not train.
 test-foreign: .venv/installed
