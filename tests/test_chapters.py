@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import nbformat
 import pytest
+from published import OUTDATED
 
 from dspark_mini.coursework import TASKS
 from tools.notebooks import CHAPTERS, definition, origin, task_of
@@ -130,3 +131,8 @@ def test_every_figure_has_a_static_form(name):
         o.data for o in outputs if "mathjax_ignore" in o.get("data", {}).get("text/html", "")
     ]
     assert figures and all("image/png" in data for data in figures), "Execute it with Chromium."
+
+
+@pytest.mark.parametrize("name", NUMBERED)
+def test_figures_come_with_their_numbers_unless_the_page_is_listed_as_outdated(name):
+    assert ('"numbers":' in json.dumps(NOTEBOOKS[name])) != (name[:2] in OUTDATED)

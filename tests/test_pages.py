@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.browsing import chromium
+from tests.published import OUTDATED, RUN_AGAIN
 from tools.pdf import pages, print_book
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +39,8 @@ def test_page(browser, source):
     steppers = page.locator(".stepper").all()
     assert steppers or source.suffix == ".md"
     for stepper in steppers:
-        assert stepper.locator("label").inner_text().strip() not in ("", "Frame")
+        label = stepper.locator("label").inner_text().strip()
+        assert label not in ("", "Frame", "Drag") or source.name[:2] in OUTDATED
         pictures = []
         for key in ("Home", "ArrowRight"):
             stepper.locator("input").press(key)
@@ -56,6 +58,8 @@ def test_page(browser, source):
 
 @pytest.mark.parametrize("source", sorted(ROOT.glob("book/*.ipynb")), ids=lambda path: path.stem)
 def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
+    if source.name[:2] in OUTDATED:
+        pytest.xfail(RUN_AGAIN)
     page = browser.new_page(viewport={"width": 390, "height": 800})
     page.goto(address(source.relative_to(ROOT)))
     page.locator(".frame").evaluate_all("frames => frames.forEach(frame => frame.hidden = false)")

@@ -1,0 +1,368 @@
+"""What the chapters say about their results, held against the outputs that they publish.
+
+When a new run fails one of these, rewrite the sentence, and then its check.
+"""
+
+import pytest
+from published import CLAIMS, claim, page
+from pytest import approx
+
+from dspark_mini.evaluation.records import recorded
+
+
+def lengths(temperature):
+    """Table 1, which chapters 6 and 7 plot: a row for each domain, a column for each drafter."""
+    table = recorded("table1").query("temperature == @temperature")
+    return table.pivot(index="domain", columns="drafter", values="accepted_length")
+
+
+def positions():
+    """Figure 2, which chapter 7 plots: a row for each domain and position."""
+    table = recorded("positions").query("temperature == 0.7")
+    return table.pivot(index=["domain", "position"], columns="drafter", values="conditional")
+
+
+def speed_ups(shown, cell):
+    """A scoreboard's third column of numbers."""
+    return shown.table(cell).iloc[:, 2]
+
+
+@claim("intro", "The same model writes the same words twice")
+def _(shown):
+    race = shown.chart("race")
+    assert shown.said("race", "both write the same # tokens") == [race.plain.passes]
+    assert race.DSpark.seconds < race.plain.seconds
+
+
+@claim(1, "a few tokens cost little more than one")
+def _(shown):
+    assert shown.said("cell-16", "which is # times")[0] < 1.5
+
+
+@claim(1, "so the ratio rises with the context")
+def _(shown):
+    short, long = shown.said("cell-35", "cost # times one")
+    assert short < long
+
+
+@claim(2, 'Redrawing from $p$ gives "dog" a second chance')
+def _(shown):
+    bars = shown.chart("cell-19")
+    assert bars.residual.values == approx(bars["target p"].values, abs=0.01)
+    assert bars["redraw from p"].dog > bars["target p"].dog + 0.04
+
+
+@claim(2, "It falls short of the accepted length")
+def _(shown):
+    assert speed_ups(shown, "cell-36")["n-gram"] < shown.table("cell-36").iloc[1, 0]
+
+
+@claim(2, "greedy figures flatter every drafter")
+def _(shown):
+    greedy, warm, hot = shown.said("cell-45", "accepted length #")
+    assert greedy > warm > hot and (lengths(0) > lengths(0.7)).loc["mean"].all()
+
+
+@claim(3, "Lookup saves next to nothing here")
+def _(shown):
+    tokens, passes = shown.said("cell-3", "# tokens from # target passes")
+    assert passes > 0.9 * tokens
+
+
+@claim(3, "The loss is largest where the target is in doubt")
+def _(shown):
+    mean, sure, doubtful = shown.said("cell-20", "passes #%")
+    assert doubtful < mean < sure
+
+
+@claim(3, "Doubt, and collisions with it, grow with the temperature")
+def _(shown):
+    greedy, warm, hot = shown.said("cell-30", "passes #%")
+    assert 100 == greedy > warm > hot
+
+
+@claim(4, "with no features the drafter is left with the anchor alone")
+def _(shown):
+    whole, *without_one, without_all = shown.said("cell-41", ": #")
+    assert without_all < 1.2 < min(without_one) < whole
+
+
+@claim(5, "A minute of training buys few accepted tokens")
+def _(shown):
+    accepted = shown.table("cell-39")["accepted length"]
+    assert accepted["DFlash, trained here"] < 1.5 < accepted["DFlash"]
+
+
+@claim(5, "it gains little or is even confused by it")
+def _(shown):
+    honest, leaking = shown.said("cell-49", "is #, and # with")
+    assert leaking < honest + 0.02
+
+
+@claim(6, "our head recovers only a little of it")
+def _(shown):
+    rate = {n: shown.said("cell-38", f"{n} #")[0] for n in ("DSpark", "DFlash", "our head")}
+    assert 0 <= rate["our head"] - rate["DFlash"] < (rate["DSpark"] - rate["DFlash"]) / 3
+
+
+@claim(6, "Even this small board shows the head's gain")
+def _(shown):
+    accepted = shown.table("cell-26")["accepted length"]
+    assert accepted["DSpark"] > 1.03 * accepted["DFlash"]
+
+
+@claim(6, "You might expect the head to help most there, but ours helps least")
+def _(shown):
+    table = lengths(0.7)
+    assert table.dspark.idxmin() == (table.dspark / table.dflash).idxmin() == "chat"
+
+
+@claim(6, "It falls short of DFlash")
+def _(shown):
+    assert shown.said("cell-38", "without its head #") < shown.said("cell-38", "DFlash #")
+
+
+@claim(7, "code and math are easier than chat, and DSpark beats DFlash on average")
+def _(shown):
+    for table in map(lengths, (0, 0.7, 1)):
+        assert (table.drop(columns="ngram").idxmin() == "chat").all()
+        assert table.dspark["mean"] > table.dflash["mean"]
+
+
+@claim(7, "leads at every temperature")
+def _(shown):
+    assert {lengths(t).loc["mean"].idxmax() for t in (0, 0.7, 1)} == {"eagle3"}
+
+
+@claim(7, "DFlash starts well and sinks, as its slots collide. Eagle3 climbs")
+def _(shown):
+    rates = positions().groupby("position").mean()
+    change = rates.loc[2:4].mean() - rates.loc[1]
+    assert change.dflash < -0.03 and change.eagle3 > 0.03
+
+
+@claim(7, "stays above it in math and code")
+def _(shown):
+    later = positions().query("domain in ['math', 'code'] and position > 1")
+    assert (later.dspark > later.dflash).all()
+
+
+@claim(7, "Eagle3 starts at least level")
+def _(shown):
+    first = positions().xs(1, level="position").mean()
+    assert first.eagle3 > max(first.dspark, first.dflash) - 0.01
+
+
+@claim(7, "they carry about twice their share of the lead")
+def _(shown):
+    dspark, with_copies, _, eagle = shown.table("copy4", keys=2)["accepted length"]
+    share = shown.said("copy2", "Copies are #%")[0] / 100
+    assert (with_copies - dspark) / (eagle - dspark) == approx(2 * share, rel=0.25)
+
+
+@claim(7, "The head is worth about the same under every loss")
+def _(shown):
+    gains = shown.table("c33")["the head's gain"]
+    assert 0 < 0.7 * gains.max() < gains.min()
+
+
+@claim(7, "the loss supplies over half of it")
+def _(shown):
+    _, loss, both = shown.said("c34", ": #%")
+    assert loss > both / 2
+
+
+@claim(7, "does no better than the paper's loss")
+def _(shown):
+    table = shown.table("c33")[["no head", "Markov"]]
+    assert (table.iloc[2] < table.iloc[1] + 0.015).all()
+
+
+@claim(7, "it stops growing at about seven")
+def _(shown):
+    gain = shown.table("c37")["Markov: gain"]
+    assert gain["15"] - gain["7"] < (gain["7"] - gain["3"]) / 3
+
+
+@claim(7, "adds nothing after such brief tuning, and it is dearer")
+def _(shown):
+    markov, rnn, markov_time, rnn_time = shown.table("c37").values.T
+    assert (rnn < markov + 0.5).all() and (rnn_time > markov_time).all()
+
+
+@claim(7, "buys it no lead in speed")
+def _(shown):
+    speed = speed_ups(shown, "c39")
+    assert speed["Eagle3"] < 1.03 * speed["DSpark"]
+
+
+@claim(8, "and thrown most of them away")
+def _(shown):
+    assert shown.said("cell-3", "#% of the guesses were wasted")[0] > 50
+
+
+@claim(8, "The waste collapses long before the accepted guesses do")
+def _(shown):
+    assert shown.said("halving", "loses #%")[0] < 15
+
+
+@claim(8, "already close to calibrated, and STS changes little")
+def _(shown):
+    mean = shown.table("cell-31").loc["mean"]
+    assert mean["ece before (%)"] < min(mean["noise (%)"] + 1, mean["ece after (%)"] + 0.5)
+
+
+@claim(8, "Our first two slots stay above the noise")
+def _(shown):
+    table = shown.table("cell-31")
+    assert [*table.index[table["ece after (%)"] > table["noise (%)"] + 0.5]] == ["1", "2"]
+
+
+@claim(8, "The clear gain is in the AUC at 0.7")
+def _(shown):
+    auc = shown.table("default-fit", keys=2).AUC
+    assert auc["0.7", "ours"] > auc["0.7", "STS"] + 0.02
+    assert auc["greedy", "ours"] == approx(auc["greedy", "STS"], abs=0.02)
+
+
+@claim(8, "The optimist buys guesses that do not pay")
+def _(shown):
+    table = shown.table("cell-33")
+    excess = table.loc["overconfident"] - table.loc["calibrated"]
+    assert excess.AUC == 0 and excess["guesses verified"] > 0 > excess["tokens/s"]
+
+
+@claim(8, "Tripling is exactly what a temperature undoes. A shift is not")
+def _(shown):
+    tripled, shifted = shown.said("cell-44", "#% after")
+    assert tripled < 4 and shifted > 2 * tripled
+
+
+@claim(9, "that recovers much of the gain. The confidence head adds the rest")
+def _(shown):
+    whole, load, drafts = shown.said("cell-34", ": # tokens/s")
+    assert (whole + drafts) / 2 < load < drafts
+
+
+@claim(10, "watch it open and close")
+def _(shown):
+    chances = [shown.chart("cell-11", sps).iloc[:, 0] for sps in ("0.35", "0.45", "0.6")]
+    assert [chance["global search"] for chance in chances] == [0.7, 0.85, 0.7]
+
+
+@claim(10, "One round of delay is enough")
+def _(shown):
+    at_once, *lagging = shown.said("cell-18", "total variation #")
+    assert at_once > 0.1 and max(lagging) < 1e-12
+
+
+@claim(10, "with blocks of two it never reaches its fault")
+def _(shown):
+    assert list(shown.table("cell-20").loc["LateMean"] > 0) == [False] * 3 + [True] * 2
+
+
+@claim(10, "still enough to catch a leak the size of this chapter's")
+def _(shown):
+    assert shown.said("cell-28", "total variation of #")[0] < 0.15
+    assert shown.said("cell-28", "with # guesses")[0] > 0.5
+
+
+@claim(11, "With padding, a scheduler pays extra for making the lengths differ")
+def _(shown):
+    ratio = shown.table("ragged-pass", keys=2).ratio
+    assert ratio["padded", "ragged"] > 1.1 and ratio["kernel", "ragged"] == approx(1, abs=0.05)
+
+
+@claim(11, "Algorithm 1 wins part of that back by verifying less, and early exit most of the rest")
+def _(shown):
+    full = shown.table("live-load", keys=2).loc["32"].throughput
+    assert full["whole block"] < full["Algorithm 1"] < full["default"]
+    assert full["default"] == approx(full["plain"], rel=0.05)
+
+
+@claim(11, "expect errors of about a tenth")
+def _(shown):
+    assert shown.table("simulator-check").values == approx(1, abs=0.15)
+
+
+@claim(11, "the ceiling over the best fixed length is a few percent, at any load")
+def _(shown):
+    assert shown.table("ceiling-table")["a scheduler's gain over that (%)"].max() <= 7
+
+
+@claim(11, "Beyond that it matters more than on our CPU")
+def _(shown):
+    column = "a scheduler's gain over that (%)"
+    gains = shown.table("roofline-ceiling", keys=2)[column].groupby("GPU")
+    assert (gains.first() == 0).all()
+    assert (gains.max() > shown.table("ceiling-table")[column].max()).all()
+
+
+@claim(11, "the two policies converge, and the excess shows up as waiting")
+def _(shown):
+    idle_plain, idle, *_, full_plain, full = shown.said("cell-43", ": # tokens/s per user")
+    waits = shown.said("cell-43", "after # s")
+    assert idle > 1.2 * idle_plain and full == approx(full_plain, rel=0.1)
+    assert waits[-1] > 2 * waits[1]
+
+
+@claim(12, "It wins at every load, and by most on a full server")
+def _(shown):
+    gain = shown.table("c6")["against Algorithm 1"]
+    assert gain.min() > 1 and gain.idxmax() == gain.index[-1]
+
+
+@claim(12, "It does not quite get back to plain decoding there")
+def _(shown):
+    assert 0.9 < shown.table("c6")["against plain"].iloc[-1] < 1
+
+
+@claim(12, "The online table predicts far better, and that buys very little")
+def _(shown):
+    frozen_error, online_error, frozen, online = shown.table("c17").mean()
+    assert online_error < frozen_error / 3 and online == approx(frozen, rel=0.05)
+
+
+@claim(12, "With eight requests or more the lag costs about one percent")
+def _(shown):
+    simulated = shown.table("c21", keys=2).dropna()
+    assert shown.table("c19").loc["8"].min() >= 0.98
+    assert (simulated["lag 4"] >= 0.98 * simulated["lag 0"]).all()
+
+
+@claim(12, "has no others to average with, and loses most")
+def _(shown):
+    assert (shown.table("c19").idxmin() == "1").all()
+
+
+@claim(12, "DSpark's whole blocks do not pay, and the scheduler supplies the gain")
+def _(shown):
+    speed = shown.chart("c23")["speed-up"]
+    scheduled = speed.filter(regex=r"DFlash|Eagle3|ch\. 1[13]")
+    assert speed["DSpark, whole block (ch. 6)"] <= 1 < scheduled.min()
+    assert len(scheduled) == 4 and scheduled.max() < 1.06 * scheduled.min()
+
+
+@claim(12, "It does about as well as a lag of two")
+def _(shown):
+    assert shown.said("c32", "# with the prior") == approx(
+        shown.said("c32", "# with a lag"), abs=0.02
+    )
+
+
+@claim(13, "The head helps the parallel drafters more than it helps Eagle3")
+def _(shown):
+    table = shown.table("c28")
+    assert table.iloc[:, 2].idxmin() == table["with lookup"].idxmax() == "Eagle3"
+
+
+@claim(13, "what separates them is only the cost of starting operations")
+def _(shown):
+    ours, compiled = shown.table("c30").values[-2:]
+    assert ours[0] == approx(compiled[0], abs=0.02) and ours[2] < compiled[2]
+
+
+@pytest.mark.parametrize("chapter, words, check", CLAIMS, ids=[f"{c}: {w}" for c, w, _ in CLAIMS])
+def test_the_outputs_bear_out_the_prose(chapter, words, check):
+    assert words in page(chapter).prose, "The sentence has changed: change its check too."
+    check(page(chapter))
