@@ -11,7 +11,7 @@ import pytest
 from test_cli import run
 
 from dspark_mini import DSparkError
-from dspark_mini.evaluation.records import fingerprint
+from dspark_mini.evaluation.records import fingerprint, recorded
 from dspark_mini.prompts import read_prompts
 from dspark_mini.storage import DATA
 from tools import public_prompts, record
@@ -32,6 +32,16 @@ def test_the_fingerprint_changes_with_each_file_but_not_with_line_ends(file, tmp
     assert fingerprint(copy) == fingerprint(MINI)
     (copy / file).write_bytes((MINI / file).read_bytes() + b" ")
     assert fingerprint(copy) != fingerprint(MINI)
+
+
+@pytest.mark.parametrize("name", [table for run in record.RUNS for table in run.tables])
+def test_each_table_is_of_the_shipped_weights(name):
+    table, again = recorded(name), f"Run `make results TABLES={name}`."
+    if "weights" not in table:
+        pytest.xfail(f"It does not say which weights it is of. {again}")
+    shipped = {f"{kind}={mark}" for kind, mark in record.shipped_weights().items()}
+    if set(table.target) == {"smollm2-135m"}:  # a run on another target makes its own drafters
+        assert set(" ".join(table.weights).split()) <= shipped | {"none"}, again
 
 
 def test_every_recorded_table_has_a_run():

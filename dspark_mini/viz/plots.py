@@ -1,5 +1,6 @@
 """Charts. Figures are made without pyplot, so nothing here touches global state."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def show_table(table: pd.DataFrame, note: str) -> HTML:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return "–" if np.isnan(value) else f"{value:.{0 if abs(value) >= 100 else 2}f}"
-        return as_text(str(value))
+        return re.sub("(?<=[a-z])(?=[A-Z])", "<wbr>", as_text(str(value)))  # a long name can wrap
 
     rows = [[cell(value) for value in row] for row in table.itertuples(index=False)]
     header = [str(name).replace("_", " ") for name in table]
