@@ -56,7 +56,7 @@ def try_verify(answer: Any, rng: np.random.Generator, size: int) -> None:
 
     tiled = [torch.tensor(np.concatenate([x] * COPIES)) for x in (tokens, q, support, np.vstack(p))]
     draft = Draft(tiled[0], tiled[1].float(), tiled[2], lengths * COPIES)
-    shown = {"draft.tokens": tokens, "draft.probs": q, "draft.support": support}
+    shown: dict[str, Any] = {"draft.tokens": tokens, "draft.probs": q, "draft.support": support}
     shown |= {"draft.lengths": lengths, "target_probs": np.vstack(p)}
     sampler = Sampler(0.5, seed=int(rng.integers(2**31)))
     accepted, following = call(answer, draft, tiled[3].float(), sampler, shown=shown)

@@ -43,7 +43,8 @@ def quarters(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def _within(limit: int, values: ArrayLike) -> bool:
-    return bool(np.min(values) >= 0 and np.max(values) <= limit)
+    array = np.asarray(values)
+    return bool(array.min() >= 0 and array.max() <= limit)
 
 
 @assignment(fit_temperatures, forms.plain_floats, cases=8)

@@ -48,7 +48,7 @@ def describe_hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     name = _cpu_capabilities().get("cpu_name") or platform.machine()
     if (instructions := torch.backends.cpu.get_cpu_capability()) not in ("DEFAULT", "NO AVX"):
-        name += f" with {instructions}"
+        name = f"{name} with {instructions}"
     threads = torch.get_num_threads()
     return f"{name}, {threads} thread{'s' * (threads > 1)}"
 
