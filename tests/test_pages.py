@@ -56,6 +56,19 @@ def test_page(browser, source):
     page.close()
 
 
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+def test_no_table_is_cut_off_on_a_phone(browser, source):
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto(address(source.relative_to(ROOT)))
+    page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
+    cut_off = page.locator("article table.table").evaluate_all(
+        "tables => tables.filter(t => t.getBoundingClientRect().right > 390)"
+        ".map(t => t.innerText.slice(0, 80))"
+    )
+    assert cut_off == []
+    page.close()
+
+
 @pytest.mark.parametrize("source", sorted(ROOT.glob("book/*.ipynb")), ids=lambda path: path.stem)
 def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
     if source.name[:2] in OUTDATED:
@@ -68,14 +81,6 @@ def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
         ".map(c => `${c.scrollWidth - c.clientWidth} px: ${c.innerText.slice(0, 80)}`)"
     )
     assert cut_off == []
-    page.close()
-
-
-def test_the_verdicts_fit_a_phone(browser):
-    page = browser.new_page(viewport={"width": 390, "height": 800})
-    page.goto(address("book/reference/results"))
-    box = page.locator("#the-paper-s-claims table").bounding_box()
-    assert box["x"] + box["width"] <= 390
     page.close()
 
 

@@ -14,11 +14,13 @@ from tools import ROOT, claims
 PAGE = ROOT / "book/reference/results.md"
 NAMES = {"ngram": "n-gram", "eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
 NAMES["dspark, whole block"] = "DSpark, whole block"
+HEADINGS = {"temperature": "T", "ram_gib": "memory"}  #: Short ones let a table fit a phone.
 
 
 def markdown(table, source=None):
     """A table, under the sentence that says where its ``source`` was recorded."""
-    rows = [list(table), ["---"] * table.shape[1], *table.itertuples(index=False)]
+    header = [HEADINGS.get(name, name).replace("_", " ") for name in table]
+    rows = [header, ["---"] * table.shape[1], *table.itertuples(index=False)]
     text = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
     return text if source is None else f"{where(source)}\n\n{text}"
 
@@ -37,7 +39,7 @@ def accepted_length():
     table["cell"] = spans(table, "{0.accepted_length:.2f} ({0.low:.2f}–{0.high:.2f})")
     wide = table.groupby(["temperature", "drafter"], sort=False).cell.agg(list).apply(pd.Series)
     wide.columns = table.domain.unique()
-    wide["responses that loop"] = spans(table[table.domain == "mean"], "{0.looping:.1%}")
+    wide["loops"] = spans(table[table.domain == "mean"], "{0.looping:.1%}")
     return markdown(wide.reset_index(), table)
 
 
@@ -60,12 +62,12 @@ def speed():
     """The speed-up, beside what chapter 1's equation makes of the columns before it."""
     table = recorded("speed")
     shown = table[["decoder"]].replace({"decoder": NAMES})
-    shown["accepted length"] = spans(table, "{0.accepted_length:.2f}")
-    for part in ("draft", "verify", "round"):
+    shown["τ"] = spans(table, "{0.accepted_length:.2f}")
+    for part in ("draft", "round"):
         shown[f"{part} (ms)"] = spans(table, f"{{0.{part}_ms:.1f}}")
     rate = table.accepted_length / table.round_ms
-    shown["speed-up of decoding"] = (rate / rate[0]).map("{:.2f}".format)
-    shown["with the prefill"] = _ratio(table, "speedup")
+    shown["speed-up"] = (rate / rate[0]).map("{:.2f}".format)
+    shown["with prefill"] = _ratio(table, "speedup")
     shown["against DSpark"] = _ratio(table, "against_rival")
     return markdown(shown, table)
 
@@ -114,11 +116,11 @@ def load():
     speeds = table.pivot(index="concurrency", columns="policy", values="throughput")
     fixed = speeds.drop(columns=["prefix", "async", "default"])
     shown = speeds[["plain", "1", "fixed", "prefix", "async", "default"]].round().astype(int)
-    shown.columns = ["plain", "length 1", "whole block", "Algorithm 1", "async", "default"]
-    shown["default ÷ best fixed length"] = (speeds.default / fixed.max(axis=1)).map("{:.2f}".format)
+    shown.columns = ["plain", "length 1", "whole block", "Alg. 1", "async", "default"]
+    shown["÷ best fixed"] = (speeds.default / fixed.max(axis=1)).map("{:.2f}".format)
     error = (table.simulated / table.throughput - 1).abs().max()
     return (
-        f"{markdown(shown.reset_index(names='requests'), table)}\n\n"
+        f"{markdown(shown.reset_index(names='R'), table)}\n\n"
         f"Scheduling took at most {table.scheduling_share.max():.1%} of a round. The simulator "
         f"predicted all {len(table)} throughputs to within {error:.0%}."
     )
@@ -132,8 +134,8 @@ def _ratio(table, name):
 
 def serving():
     """The default's rows of ``dspark load``."""
-    table = recorded("serving").query("policy == 'default'").replace({"drafter": NAMES})
-    shown = table[["concurrency", "drafter"]].rename(columns={"concurrency": "requests"})
+    table = recorded("serving").query("policy == 'default'")
+    shown = table[["concurrency"]].rename(columns={"concurrency": "requests"})
     shown["tokens/s"] = table.throughput.round().astype(int)
     labels = {"plain": "plain", "fixed": "the best fixed length", "transformers": "transformers"}
     for baseline, label in labels.items():
