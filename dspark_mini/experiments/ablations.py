@@ -52,7 +52,6 @@ class Run:
 RUNS = [
     *(Run(head, layers) for layers in (1, 2, 5) for head in ("none", "vanilla")),
     *(Run(head, loss=loss) for loss in ("ce", "ce+l1") for head in ("none", "vanilla")),
-    Run("rnn"),
     *(Run(run_seed=seed) for seed in (1, 2)),
 ]
 
