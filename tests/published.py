@@ -14,7 +14,7 @@ from tools.notebooks import CHAPTERS
 CLAIMS = []
 NUMBER = r"([-+]?[\d.]*\d(?:e-\d+)?)"
 #: Pages whose outputs predate the present figures. Strike each off when it is executed again.
-OUTDATED = {"01", "03", "04", "05", "06", "07", "08", "09", "11", "13"}
+OUTDATED = {"01", "03", "04", "05", "06", "08", "09"}
 RUN_AGAIN = "Run `make book TARGET=smollm2-135m`."
 
 
@@ -49,7 +49,9 @@ class Page:
     def chart(self, cell, frame=None):
         """A column for each series, and a row for each place. A slider needs a ``frame``."""
         numbers = self._figure(cell).metadata["text/html"]["numbers"]
-        return pd.DataFrame(numbers if frame is None else numbers[frame], dtype=float)
+        table = pd.DataFrame(numbers if frame is None else numbers[frame], dtype=float)
+        # A notebook stores its keys as sorted text, in which 16 comes before 2.
+        return table.sort_index(key=lambda i: i.str.extract(NUMBER, expand=False).astype(float))
 
     def said(self, cell, pattern):
         """The numbers at the ``#`` signs of ``pattern``, wherever a cell's text has it."""

@@ -39,6 +39,11 @@ def _(shown):
     assert shown.said("cell-16", "which is # times")[0] < 1.5
 
 
+@claim(1, "A language model can read a hundred tokens in far less time")
+def _(shown):
+    assert shown.said("cell-14", "Reading is # times faster")[0] >= 3
+
+
 @claim(1, "so the ratio rises with the context")
 def _(shown):
     short, long = shown.said("cell-35", "cost # times one")
@@ -81,10 +86,28 @@ def _(shown):
     assert 100 == greedy > warm > hot
 
 
+@claim(4, "Lookup usually misses at once, but a copy that has started well tends to go on")
+def _(shown):
+    rates = shown.chart("cell-32")["n-gram"]
+    assert rates["1"] < 0.5 < rates["3":].mean()
+
+
+@claim(4, "Its second slot ought to do better still")
+def _(shown):
+    rates = shown.chart("cell-32")
+    assert 2 * rates["n-gram"]["1"] < rates.DFlash["1"] > rates.DFlash["2"]
+
+
 @claim(4, "with no features the drafter is left with the anchor alone")
 def _(shown):
     whole, *without_one, without_all = shown.said("cell-41", ": #")
     assert without_all < 1.2 < min(without_one) < whole
+
+
+@claim(5, "here it has barely started")
+def _(shown):
+    paper, small, shipped = shown.table("cell-34").iloc[:, -1]
+    assert paper < small < shipped
 
 
 @claim(5, "A minute of training buys few accepted tokens")
@@ -97,6 +120,14 @@ def _(shown):
 def _(shown):
     honest, leaking = shown.said("cell-49", "is #, and # with")
     assert leaking < honest + 0.02
+
+
+@claim(6, "The gain is where it should be, at the forks with most collisions")
+def _(shown):
+    bars = shown.chart("cell-18")
+    gain = bars.DSpark - bars.DFlash
+    most, fewest = (gain.filter(like=word).item() for word in ("most", "fewest"))
+    assert most > 2 * abs(fewest)
 
 
 @claim(6, "our head recovers only a little of it")
@@ -153,6 +184,14 @@ def _(shown):
     assert first.eagle3 > max(first.dspark, first.dflash) - 0.01
 
 
+@claim(7, "On copies, Eagle3 stays good to the end of the block")
+def _(shown):
+    copies, rest = (shown.chart("copy2", kind) for kind in ("copies", "the rest"))
+    fall = copies.loc["1"] - copies.loc["7"]
+    assert 2 * fall.Eagle3 < min(fall.DSpark, fall.DFlash)
+    assert (rest.Eagle3 - rest.DSpark).mean() < (copies.Eagle3 - copies.DSpark).mean()
+
+
 @claim(7, "they carry about twice their share of the lead")
 def _(shown):
     dspark, with_copies, _, eagle = shown.table("copy4", keys=2)["accepted length"]
@@ -160,22 +199,29 @@ def _(shown):
     assert (with_copies - dspark) / (eagle - dspark) == approx(2 * share, rel=0.25)
 
 
-@claim(7, "The head is worth about the same under every loss")
+@claim(7, "Depth helps a little, and the head helps more")
 def _(shown):
-    gains = shown.table("c33")["the head's gain"]
-    assert 0 < 0.7 * gains.max() < gains.min()
+    depth = shown.chart("c31")
+    assert (depth.diff()[1:] > 0).all(axis=None)
+    assert depth.Markov["1"] > depth["no head"]["5"]
 
 
-@claim(7, "the loss supplies over half of it")
+@claim(7, "The head is worth about a tenth under every loss")
 def _(shown):
-    _, loss, both = shown.said("c34", ": #%")
-    assert loss > both / 2
+    assert shown.table("c33")["the head's gain"].values == approx(10, abs=2.5)
 
 
-@claim(7, "does no better than the paper's loss")
+@claim(7, "the loss alone supplies over a third of it")
+def _(shown):
+    head, loss, both = shown.said("c34", ": #%")
+    assert both / 3 < loss < head and both == approx(16, abs=2)
+
+
+@claim(7, "It beats the paper's loss with the head and without")
 def _(shown):
     table = shown.table("c33")[["no head", "Markov"]]
-    assert (table.iloc[2] < table.iloc[1] + 0.015).all()
+    seeds = shown.said("c29", "lengths #, #, #")
+    assert (table.iloc[2] - table.iloc[1] > 5 * (max(seeds) - min(seeds))).all()
 
 
 @claim(7, "it stops growing at about seven")
@@ -190,10 +236,12 @@ def _(shown):
     assert (rnn < markov + 0.5).all() and (rnn_time > markov_time).all()
 
 
-@claim(7, "buys it no lead in speed")
+@claim(7, "its lead in speed is far smaller than its lead in accepted length")
 def _(shown):
-    speed = speed_ups(shown, "c39")
-    assert speed["Eagle3"] < 1.03 * speed["DSpark"]
+    board = shown.table("c39")
+    lead = board.loc["Eagle3"] / board.loc["DSpark"] - 1
+    assert board["round (ms)"].idxmax() == "Eagle3"
+    assert lead["speed-up"] < 0.6 * lead["accepted length"]
 
 
 @claim(8, "and thrown most of them away")
@@ -204,6 +252,12 @@ def _(shown):
 @claim(8, "The waste collapses long before the accepted guesses do")
 def _(shown):
     assert shown.said("halving", "loses #%")[0] < 15
+
+
+@claim(8, "it collapses first in chat, where there was most of it")
+def _(shown):
+    whole, cut = (shown.chart("cell-17", frame).wasted for frame in ("0.0", "0.3"))
+    assert whole.idxmax() == (whole - cut).idxmax() == "chat"
 
 
 @claim(8, "already close to calibrated, and STS changes little")
@@ -236,6 +290,13 @@ def _(shown):
 def _(shown):
     tripled, shifted = shown.said("cell-44", "#% after")
     assert tripled < 4 and shifted > 2 * tripled
+
+
+@claim(9, "the same choice is much dearer")
+def _(shown):
+    curves = shown.chart("cell-4")
+    alone, busy = (curves[f"R = {r}"].max() / curves[f"R = {r}"].min() for r in (1, 32))
+    assert busy > 1.5 * alone
 
 
 @claim(9, "that recovers much of the gain. The confidence head adds the rest")
@@ -275,27 +336,46 @@ def _(shown):
 
 @claim(11, "Algorithm 1 wins part of that back by verifying less, and early exit most of the rest")
 def _(shown):
-    full = shown.table("live-load", keys=2).loc["32"].throughput
+    full = shown.table("live-load", keys=2).loc["32"]["tokens/s"]
     assert full["whole block"] < full["Algorithm 1"] < full["default"]
     assert full["default"] == approx(full["plain"], rel=0.05)
 
 
-@claim(11, "expect errors of about a tenth")
+@claim(11, "expect errors of up to a fifth")
 def _(shown):
-    assert shown.table("simulator-check").values == approx(1, abs=0.15)
+    assert shown.table("simulator-check").values == approx(1, abs=0.2)
 
 
-@claim(11, "the ceiling over the best fixed length is a few percent, at any load")
+@claim(11, "The default follows the best of the other lines")
 def _(shown):
-    assert shown.table("ceiling-table")["a scheduler's gain over that (%)"].max() <= 7
+    gains = shown.chart("gain-by-load")
+    assert (gains.default > 0.93 * gains.max(axis=1)).all()
+    assert gains["whole block"].iloc[0] > 1.1 and gains["whole block"].iloc[-1] < 0.7
 
 
-@claim(11, "Beyond that it matters more than on our CPU")
+@claim(11, "It shrinks its budget by itself")
+def _(shown):
+    budget = shown.chart("budget-by-load").default
+    assert budget.iloc[0] > 2 * budget.iloc[-1] and budget.diff().max() < 0.1
+
+
+@claim(11, "the ceiling over the best fixed length is under a tenth, at any load")
+def _(shown):
+    assert shown.table("ceiling-table")["a scheduler's gain over that (%)"].max() < 10
+
+
+@claim(11, "it goes on winning even on a full server, unlike on our CPU")
 def _(shown):
     column = "a scheduler's gain over that (%)"
     gains = shown.table("roofline-ceiling", keys=2)[column].groupby("GPU")
     assert (gains.first() == 0).all()
-    assert (gains.max() > shown.table("ceiling-table")[column].max()).all()
+    assert (gains.last() > shown.table("ceiling-table")[column].iloc[-1] + 3).all()
+
+
+@claim(11, "Both schedulers accept less than the whole block, in shorter rounds")
+def _(shown):
+    board = shown.table("cell-33")[["accepted length", "round (ms)"]]
+    assert (board.iloc[-2:] < board.loc["DSpark"]).all(axis=None)
 
 
 @claim(11, "the two policies converge, and the excess shows up as waiting")
@@ -350,6 +430,13 @@ def _(shown):
     )
 
 
+@claim(13, "With a short match or none, DSpark is far better than copying")
+def _(shown):
+    bars = shown.chart("c12")
+    dspark, copying = bars.pop("DSpark").values, bars.squeeze().values
+    assert (dspark[:2] > copying[:2] + 0.15).all() and copying[-1] > dspark[-1]
+
+
 @claim(13, "The head helps the parallel drafters more than it helps Eagle3")
 def _(shown):
     table = shown.table("c28")
@@ -360,6 +447,20 @@ def _(shown):
 def _(shown):
     ours, compiled = shown.table("c30").values[-2:]
     assert ours[0] == approx(compiled[0], abs=0.02) and ours[2] < compiled[2]
+
+
+@claim(13, "the head gains more here than in step 6, and in its compiled form it beats DSpark")
+def _(shown):
+    board, before = shown.table("c30"), shown.table("c28").loc["DSpark"]
+    ratio = board.loc["DSpark + compiled lookup"] / board.loc["DSpark"]
+    assert ratio["accepted length"] > before["with lookup"] / before.alone
+    assert ratio["speed-up"] > 1.03
+
+
+@claim(13, "the table does worse than the network")
+def _(shown):
+    accepted = shown.table("c39")["accepted length"]
+    assert accepted["by length"] < accepted["the network"]
 
 
 @pytest.mark.parametrize("chapter, words, check", CLAIMS, ids=[f"{c}: {w}" for c, w, _ in CLAIMS])
