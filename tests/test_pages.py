@@ -56,10 +56,15 @@ def test_page(browser, source):
     page.close()
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
-def test_no_table_is_cut_off_on_a_phone(browser, source):
+def on_a_phone(browser, source):
     page = browser.new_page(viewport={"width": 390, "height": 800})
     page.goto(address(source.relative_to(ROOT)))
+    return page
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+def test_no_table_is_cut_off_on_a_phone(browser, source):
+    page = on_a_phone(browser, source)
     page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
     cut_off = page.locator("article table.table").evaluate_all(
         "tables => tables.filter(t => t.getBoundingClientRect().right > 390)"
@@ -73,8 +78,7 @@ def test_no_table_is_cut_off_on_a_phone(browser, source):
 def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
     if source.name[:2] in OUTDATED:
         pytest.xfail(RUN_AGAIN)
-    page = browser.new_page(viewport={"width": 390, "height": 800})
-    page.goto(address(source.relative_to(ROOT)))
+    page = on_a_phone(browser, source)
     page.locator(".frame").evaluate_all("frames => frames.forEach(frame => frame.hidden = false)")
     cut_off = page.locator(".cell_output .mathjax_ignore[style]").evaluate_all(
         "cards => cards.filter(c => c.scrollWidth > c.clientWidth + 1)"
