@@ -6,16 +6,12 @@ from html import unescape
 
 import nbformat
 import pandas as pd
-import pytest
 
 from tools.notebooks import CHAPTERS
 
 #: The chapter, the words of the claim, and a function of a ``Page`` that asserts it.
 CLAIMS = []
 NUMBER = r"([-+]?[\d.]*\d(?:e-\d+)?)"
-#: Pages whose outputs predate the present figures. Strike each off when it is executed again.
-OUTDATED = {"01", "03", "04", "05", "06", "08", "09"}
-RUN_AGAIN = "Run `make book TARGET=smollm2-135m`."
 
 
 def claim(chapter, words):
@@ -28,13 +24,10 @@ class Page:
 
     def __init__(self, path):
         cells = nbformat.read(path, as_version=4).cells
-        self.outdated = path.name[:2] in OUTDATED
         self.prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         self.outputs = {cell.id: cell.get("outputs", []) for cell in cells}
 
     def _figure(self, cell):
-        if self.outdated:
-            pytest.xfail(RUN_AGAIN)
         (output,) = [output for output in self.outputs[cell] if "data" in output]
         return output
 

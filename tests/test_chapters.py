@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import nbformat
 import pytest
-from published import OUTDATED
 
 from dspark_mini.coursework import TASKS
 from tools.notebooks import CHAPTERS, definition, origin, task_of
@@ -134,5 +133,5 @@ def test_every_figure_has_a_static_form(name):
 
 
 @pytest.mark.parametrize("name", NUMBERED)
-def test_figures_come_with_their_numbers_unless_the_page_is_listed_as_outdated(name):
-    assert ('"numbers":' in json.dumps(NOTEBOOKS[name])) != (name[:2] in OUTDATED)
+def test_figures_come_with_their_numbers(name):
+    assert '"numbers":' in json.dumps(NOTEBOOKS[name])

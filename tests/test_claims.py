@@ -36,7 +36,8 @@ def _(shown):
 
 @claim(1, "a few tokens cost little more than one")
 def _(shown):
-    assert shown.said("cell-16", "which is # times")[0] < 1.5
+    ms = shown.chart("cell-17")["in one pass"]
+    assert ms["4"] < 1.25 * ms["1"]
 
 
 @claim(1, "A language model can read a hundred tokens in far less time")
@@ -86,6 +87,12 @@ def _(shown):
     assert 100 == greedy > warm > hot
 
 
+@claim(4, "DFlash is accepted far more than lookup, but the clock shows less of a lead")
+def _(shown):
+    ratio = shown.table("cell-30").loc["DFlash"] / shown.table("cell-30").loc["n-gram"]
+    assert ratio["accepted length"] > max(1.3, ratio["speed-up"])
+
+
 @claim(4, "Lookup usually misses at once, but a copy that has started well tends to go on")
 def _(shown):
     rates = shown.chart("cell-32")["n-gram"]
@@ -100,14 +107,23 @@ def _(shown):
 
 @claim(4, "with no features the drafter is left with the anchor alone")
 def _(shown):
-    whole, *without_one, without_all = shown.said("cell-41", ": #")
-    assert without_all < 1.2 < min(without_one) < whole
+    whole, no_early, *no_other, without_all = shown.said("cell-41", ": #")
+    assert no_early == approx(whole, abs=0.1)
+    assert without_all < 1.2 < min(no_other) and max(no_other) < whole - 0.1
 
 
 @claim(5, "here it has barely started")
 def _(shown):
     paper, small, shipped = shown.table("cell-34").iloc[:, -1]
     assert paper < small < shipped
+
+
+@claim(5, "the fall at its start is no fault")
+def _(shown):
+    overlap = shown.chart("cell-37").shipped.dropna()
+    done = overlap.index.astype(float) / overlap.index.astype(float).max()
+    early, before, after = (overlap[abs(done - at) < 0.02].mean() for at in (0.15, 0.68, 0.8))
+    assert overlap.iloc[0] > early + 0.03 and after > before + 0.05
 
 
 @claim(5, "A minute of training buys few accepted tokens")
@@ -127,13 +143,13 @@ def _(shown):
     bars = shown.chart("cell-18")
     gain = bars.DSpark - bars.DFlash
     most, fewest = (gain.filter(like=word).item() for word in ("most", "fewest"))
-    assert most > 2 * abs(fewest)
+    assert 0 < -2 * fewest < most
 
 
-@claim(6, "our head recovers only a little of it")
+@claim(6, "our head recovers hardly any of the gain")
 def _(shown):
     rate = {n: shown.said("cell-38", f"{n} #")[0] for n in ("DSpark", "DFlash", "our head")}
-    assert 0 <= rate["our head"] - rate["DFlash"] < (rate["DSpark"] - rate["DFlash"]) / 3
+    assert abs(rate["our head"] - rate["DFlash"]) < (rate["DSpark"] - rate["DFlash"]) / 5
 
 
 @claim(6, "Even this small board shows the head's gain")
@@ -263,13 +279,13 @@ def _(shown):
 @claim(8, "already close to calibrated, and STS changes little")
 def _(shown):
     mean = shown.table("cell-31").loc["mean"]
-    assert mean["ece before (%)"] < min(mean["noise (%)"] + 1, mean["ece after (%)"] + 0.5)
+    assert mean["ECE before (%)"] < min(mean["noise (%)"] + 1, mean["ECE after (%)"] + 0.5)
 
 
 @claim(8, "Our first two slots stay above the noise")
 def _(shown):
     table = shown.table("cell-31")
-    assert [*table.index[table["ece after (%)"] > table["noise (%)"] + 0.5]] == ["1", "2"]
+    assert [*table.index[table["ECE after (%)"] > table["noise (%)"] + 0.5]] == ["1", "2"]
 
 
 @claim(8, "The clear gain is in the AUC at 0.7")
@@ -286,6 +302,19 @@ def _(shown):
     assert excess.AUC == 0 and excess["guesses verified"] > 0 > excess["tokens/s"]
 
 
+@claim(8, "Here cutting wins even for one request")
+def _(shown):
+    ratio = shown.table("cell-35").iloc[-1] / shown.table("cell-35").loc["DSpark"]
+    assert ratio["accepted length"] <= 1 < ratio["speed-up"]
+
+
+@claim(8, "Their curves lie *below* the diagonal on both sides of a half")
+def _(shown):
+    curve = shown.chart("cell-29", "1").filter(like="before").squeeze().dropna()
+    gap = curve - curve.index.astype(float)
+    assert (gap.groupby(curve.index.astype(float) < 0.5).mean() < 0).all()
+
+
 @claim(8, "Tripling is exactly what a temperature undoes. A shift is not")
 def _(shown):
     tripled, shifted = shown.said("cell-44", "#% after")
@@ -296,7 +325,13 @@ def _(shown):
 def _(shown):
     curves = shown.chart("cell-4")
     alone, busy = (curves[f"R = {r}"].max() / curves[f"R = {r}"].min() for r in (1, 32))
-    assert busy > 1.5 * alone
+    assert alone < 2 and busy > 1.5 * alone
+
+
+@claim(9, "Notice that the lengths stay spread out")
+def _(shown):
+    alone, busy = (shown.chart("cell-20", requests).squeeze() for requests in ("1", "32"))
+    assert busy["0"] > alone["0"] and busy["3":].sum() > 0.05
 
 
 @claim(9, "that recovers much of the gain. The confidence head adds the rest")

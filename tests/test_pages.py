@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.browsing import chromium
-from tests.published import OUTDATED, RUN_AGAIN
 from tools.pdf import pages, print_book
 
 ROOT = Path(__file__).parent.parent
@@ -40,7 +39,7 @@ def test_page(browser, source):
     assert steppers or source.suffix == ".md"
     for stepper in steppers:
         label = stepper.locator("label").inner_text().strip()
-        assert label not in ("", "Frame", "Drag") or source.name[:2] in OUTDATED
+        assert label not in ("", "Frame", "Drag")
         pictures = []
         for key in ("Home", "ArrowRight"):
             stepper.locator("input").press(key)
@@ -56,33 +55,15 @@ def test_page(browser, source):
     page.close()
 
 
-def on_a_phone(browser, source):
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+def test_no_figure_frame_or_table_is_cut_off_on_a_phone(browser, source):
     page = browser.new_page(viewport={"width": 390, "height": 800})
     page.goto(address(source.relative_to(ROOT)))
-    return page
-
-
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
-def test_no_table_is_cut_off_on_a_phone(browser, source):
-    page = on_a_phone(browser, source)
-    page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
-    cut_off = page.locator("article table.table").evaluate_all(
-        "tables => tables.filter(t => t.getBoundingClientRect().right > 390)"
-        ".map(t => t.innerText.slice(0, 80))"
-    )
-    assert cut_off == []
-    page.close()
-
-
-@pytest.mark.parametrize("source", sorted(ROOT.glob("book/*.ipynb")), ids=lambda path: path.stem)
-def test_no_figure_or_frame_is_cut_off_on_a_phone(browser, source):
-    if source.name[:2] in OUTDATED:
-        pytest.xfail(RUN_AGAIN)
-    page = on_a_phone(browser, source)
     page.locator(".frame").evaluate_all("frames => frames.forEach(frame => frame.hidden = false)")
-    cut_off = page.locator(".cell_output .mathjax_ignore[style]").evaluate_all(
-        "cards => cards.filter(c => c.scrollWidth > c.clientWidth + 1)"
-        ".map(c => `${c.scrollWidth - c.clientWidth} px: ${c.innerText.slice(0, 80)}`)"
+    page.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
+    cut_off = page.locator(".cell_output .mathjax_ignore[style], article .table").evaluate_all(
+        "all => all.map(e => [e.scrollWidth - e.clientWidth, e.getBoundingClientRect().right - 390,"
+        " e.innerText.slice(0, 80)]).filter(([inside, outside]) => inside > 1 || outside > 0)"
     )
     assert cut_off == []
     page.close()
