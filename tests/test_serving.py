@@ -78,8 +78,11 @@ class OnAScriptedClock(OnlineScheduler):
 
 
 class Peeking:
+    """The second confidence gives the first guess away: it verifies one guess but not its rival."""
+
     def choose(self, request_ids, confidence):
-        return (confidence[:, 1] > np.median(confidence[:, 1])) * confidence.shape[1]
+        _, group = np.unique(confidence[:, 1].round(3), return_inverse=True)
+        return (group == np.bincount(group).argmax()) * confidence.shape[1]
 
 
 @pytest.mark.parametrize(
