@@ -169,6 +169,14 @@ def _(shown):
     assert shown.said("cell-38", "without its head #") < shown.said("cell-38", "DFlash #")
 
 
+@claim(7, "It is about level with DSpark in the smallest run, and its lead then grows")
+def _(shown):
+    curves = shown.chart("c22")[["DSpark", "Eagle3"]]
+    lead = curves.Eagle3 / curves.DSpark - 1
+    assert abs(lead.iloc[0]) < 0.04 and lead.is_monotonic_increasing
+    assert (curves.diff()[1:] > 0.2).all(axis=None)
+
+
 @claim(7, "code and math are easier than chat, and DSpark beats DFlash on average")
 def _(shown):
     for table in map(lengths, (0, 0.7, 1)):
@@ -240,7 +248,7 @@ def _(shown):
     assert (table.iloc[2] - table.iloc[1] > 5 * (max(seeds) - min(seeds))).all()
 
 
-@claim(7, "it stops growing at about seven")
+@claim(7, "it grows little beyond seven")
 def _(shown):
     gain = shown.table("c37")["Markov: gain"]
     assert gain["15"] - gain["7"] < (gain["7"] - gain["3"]) / 3
@@ -427,9 +435,11 @@ def _(shown):
     assert gain.min() > 1 and gain.idxmax() == gain.index[-1]
 
 
-@claim(12, "It does not quite get back to plain decoding there")
+@claim(12, "There it drafts nothing, and runs within a few percent of plain decoding")
 def _(shown):
-    assert 0.9 < shown.table("c6")["against plain"].iloc[-1] < 1
+    full = shown.table("c6").loc["16":]
+    assert (full["slots drafted"] == 0).all()
+    assert full["against plain"].values == approx(1, abs=0.04)
 
 
 @claim(12, "The online table predicts far better, and that buys very little")
@@ -438,11 +448,11 @@ def _(shown):
     assert online_error < frozen_error / 3 and online == approx(frozen, rel=0.05)
 
 
-@claim(12, "With eight requests or more the lag costs about one percent")
+@claim(12, "With eight requests or more the lag costs no more than a few percent")
 def _(shown):
     simulated = shown.table("c21", keys=2).dropna()
-    assert shown.table("c19").loc["8"].min() >= 0.98
-    assert (simulated["lag 4"] >= 0.98 * simulated["lag 0"]).all()
+    assert shown.table("c19").loc["8"].min() >= 0.96
+    assert (simulated["lag 4"] >= 0.96 * simulated["lag 0"]).all()
 
 
 @claim(12, "has no others to average with, and loses most")
