@@ -49,3 +49,9 @@ def tiny_dspark(tiny):
 @pytest.fixture(scope="session")
 def mini():
     return load_target("qwen3-mini", "cpu", "float32")
+
+
+@pytest.fixture(scope="session")
+def repetitive(mini):
+    """A prompt with something to look up. It is short, since an audit reads it 4,000 times."""
+    return mini.tokenizer.encode("It is a good idea. It")

@@ -51,9 +51,8 @@ def test_in_16_bits_greedy_leaves_the_float32_path_only_at_near_ties(mini):
 def sampled_fit(target, drafter, prompt, samples=4000, **options):
     """The p-value of 4-token responses against exact probabilities, and the guesses accepted."""
     exact = sequence_probabilities(target, prompt, 4, Sampler(**options))
-    completions = Engine(target, drafter, "fixed", 500).generate(
-        [prompt] * samples, 4, seed=0, **options
-    )
+    engine = Engine(target, drafter.shortened(3), "fixed", 500)  # no later guess could show
+    completions = engine.generate([prompt] * samples, 4, seed=0, **options)
     accepted = sum(c.fates.count("accepted") for c in completions)
     return goodness_of_fit([tuple(c.token_ids) for c in completions], exact), accepted
 
@@ -68,9 +67,8 @@ def sampled_fit(target, drafter, prompt, samples=4000, **options):
         ("dspark", {"temperature": 0.7, "top_k": 5, "top_p": 0.8}),
     ],
 )
-def test_sampled_sequences_follow_exact_probabilities(mini, name, options):
-    prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
-    p_value, accepted = sampled_fit(mini, load_drafter(name, mini), prompt, **options)
+def test_sampled_sequences_follow_exact_probabilities(mini, repetitive, name, options):
+    p_value, accepted = sampled_fit(mini, load_drafter(name, mini), repetitive, **options)
     assert p_value > 0.001 and accepted > 400
 
 
@@ -81,7 +79,7 @@ def test_sampling_through_the_rnn_head_is_exact(tiny):
 
 
 @pytest.mark.parametrize("fault", ["redraws from p", "accepts too readily"])
-def test_the_same_test_catches_a_biased_verifier(mini, monkeypatch, fault):
+def test_the_same_test_catches_a_biased_verifier(mini, repetitive, monkeypatch, fault):
     honest = dspark_mini.verify.accept_prefix
     if fault == "redraws from p":
         monkeypatch.setattr(dspark_mini.verify, "residual", lambda p, q, support: p)
@@ -89,5 +87,5 @@ def test_the_same_test_catches_a_biased_verifier(mini, monkeypatch, fault):
         monkeypatch.setattr(
             dspark_mini.verify, "accept_prefix", lambda p, q, u: honest(2 * p, q, u)
         )
-    prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
-    assert sampled_fit(mini, load_drafter("dspark", mini), prompt, temperature=1, top_k=3)[0] < 1e-6
+    p_value, _ = sampled_fit(mini, load_drafter("dspark", mini), repetitive, temperature=1, top_k=3)
+    assert p_value < 1e-6

@@ -88,7 +88,7 @@ class Peeking:
 @pytest.mark.parametrize(
     "name", ["length 1", "threshold", "prefix", "async", "early exit", "online", "peeking"]
 )
-def test_the_statistical_audit(mini, dspark, name):
+def test_the_statistical_audit(mini, dspark, repetitive, name):
     typical = np.array(dspark.calibration.typical)
     scheduler = {
         "length 1": FixedLength(1),
@@ -99,8 +99,7 @@ def test_the_statistical_audit(mini, dspark, name):
         "online": OnAScriptedClock(LINE, typical),
         "peeking": Peeking(),
     }[name]
-    prompt = mini.encode("Hi") + mini.tokenizer.encode("It is a cat. It is a dog. It is the cat.")
-    result = audit(Engine(mini, dspark, scheduler, max_batch=200), prompt, samples=4000)
+    result = audit(Engine(mini, dspark, scheduler, max_batch=200), repetitive, samples=4000)
     assert result.passed == (name != "peeking")
     assert result.guesses_verified > 0.2 and result.detectable < 0.06
 
