@@ -460,11 +460,11 @@ def _(shown):
     assert (shown.table("c19").idxmin() == "1").all()
 
 
-@claim(12, "DSpark's whole blocks do not pay, and the scheduler supplies the gain")
+@claim(12, "DSpark's whole blocks barely pay, and the scheduler supplies most of the gain")
 def _(shown):
     speed = shown.chart("c23")["speed-up"]
     scheduled = speed.filter(regex=r"DFlash|Eagle3|ch\. 1[13]")
-    assert speed["DSpark, whole block (ch. 6)"] <= 1 < scheduled.min()
+    assert 0 < speed["DSpark, whole block (ch. 6)"] - 1 < (scheduled.min() - 1) / 3
     assert len(scheduled) == 4 and scheduled.max() < 1.06 * scheduled.min()
 
 
