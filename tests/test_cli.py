@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from dspark_mini import DSparkError, Engine, load_drafter
 from dspark_mini.cli import app, main
 from dspark_mini.drafters.loading import drafter_folder
+from dspark_mini.engine.batch import RunningBatch
 from dspark_mini.errors import printable
 from dspark_mini.prompts import Prompt, shipped_prompts
 from dspark_mini.storage import DATA, home
@@ -40,6 +41,15 @@ def test_generate_streams_what_the_library_returns(mini):
     assert "\x1b[32m" in run(*command, color=True, env={"NO_COLOR": None}).stdout
     plain = json.loads(run(*command, "--drafter", "none", "--json").stdout)
     assert plain["token_ids"] == expected.token_ids
+
+
+def test_generate_can_ask_for_graphs(monkeypatch):
+    batches, use_graphs = [], RunningBatch.use_graphs
+    monkeypatch.setattr(RunningBatch, "use_graphs", lambda b: batches.append(use_graphs(b)))
+    command = ["generate", "Hi", "--max-new-tokens", 12, "--temperature", 0, "--scheduler", "fixed"]
+    without = run(*command).stdout
+    assert not batches
+    assert run(*command, "--graphs").stdout == without and batches
 
 
 def test_generate_takes_a_system_prompt_or_raw_text(mini):

@@ -48,6 +48,7 @@ def generate(
     seed: Annotated[
         int | None, Option(min=0, help="The same seed repeats a run. [default: a new one]")
     ] = None,
+    graphs: Annotated[bool, Option("--graphs", help="Replay passes as CUDA graphs.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, colouring each token by how it came about."""
@@ -70,7 +71,8 @@ def generate(
     begin(target, ids, max_new_tokens)
     prepare_default(target, [drafter or "dspark"])
     drafter = drafter or default_drafter(target)
-    engine = Engine(target, None if drafter == "none" else load_drafter(drafter, target), scheduler)
+    guesser = None if drafter == "none" else load_drafter(drafter, target)
+    engine = Engine(target, guesser, scheduler, graphs=graphs)
     stream = engine.stream([ids], max_new_tokens, temperature, top_k, top_p, seed)
     start = time.perf_counter()
     completion = _follow(stream, None if as_json else TextStream(target.tokenizer))
