@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
@@ -110,7 +110,8 @@ def cache_bytes(tokens: int, vectors: int, width: int, bytes_per_value: int = 2)
 class FeatureCache:
     """Examples on disk, read one at a time. Only the files that are not yet there get computed.
 
-    Runs that start side by side on one machine share that work.
+    Runs that start side by side on one machine share that work. F is most of each file, and is only
+    an input, so it is kept in 16 bits. Z, which gives the labels, keeps the target's precision.
 
     Args:
         target: The model that wrote the responses.
@@ -136,13 +137,14 @@ class FeatureCache:
             digest([settings, [(r.prompt.content, r.token_ids) for r in shard]]) for shard in shards
         ]
         self.paths = [folder / f"{key}.safetensors" for key in keys]
-        self.count = len(responses)
+        self.count, self.dtype = len(responses), target.dtype
+        stored = torch.bfloat16 if target.dtype == torch.float32 else target.dtype
 
         missing = {p: shard for p, shard in zip(self.paths, shards, strict=True) if not p.exists()}
         todo = [response for shard in missing.values() for response in shard]
         tokens = sum(len(target.encode(r.prompt)) + len(r.token_ids) for r in todo)
-        width, itemsize = target.config.hidden_size, target.dtype.itemsize
-        if size := cache_bytes(tokens, len(feature_layers) + 1, width, itemsize):
+        vectors = len(feature_layers) + target.dtype.itemsize // 2  # in float32, Z counts twice
+        if size := cache_bytes(tokens, vectors, target.config.hidden_size):
             require_room(folder, size)
             if progress:
                 say(f"Writing {size / 1e9:.2f} GB of features to {folder}")
@@ -153,6 +155,7 @@ class FeatureCache:
             for path in claimed(missing):
                 if not path.exists():  # or else a run beside this one has made it
                     examples = make_examples(target, missing[path], feature_layers, temperature)
+                    examples = [replace(e, features=e.features.to(stored)) for e in examples]
                     named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
                     try:
                         write_tensors(path, {f"{i}.{n}": getattr(e, n) for i, n, e in named})
@@ -170,7 +173,8 @@ class FeatureCache:
         shard, place = divmod(range(self.count)[index], SHARD)
         try:
             with safe_open(self.paths[shard], "pt") as file:  # copy, so the file leaves memory
-                return Example(*(file.get_tensor(f"{place}.{name}").clone() for name in _FIELDS))
+                example = Example(*(file.get_tensor(f"{place}.{name}").clone() for name in _FIELDS))
         except SafetensorError:
             message = f"{self.paths[shard]} is damaged. Delete it to have it remade."
             raise DSparkError(message) from None
+        return replace(example, features=example.features.to(self.dtype))
