@@ -360,7 +360,10 @@ def test_the_cache_is_announced_and_checked_before_writing(
     assert round(cache_bytes(10**6, 6, 1024) / 1e9, 1) == 12.3
     cache = FeatureCache(mini, data.responses, data.config.feature_layers, 0.7, tmp_path, True)
     assert "GB of features" in capsys.readouterr().err
-    torch.testing.assert_close(vars(cache[5]), vars(data.examples[5]), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(vars(cache[5]), vars(data.examples[5]), atol=0.02, rtol=0.01)
+    tokens, width = sum(len(e.tokens) for e in data.examples), mini.config.hidden_size
+    expected = tokens * width * (2 * len(data.config.feature_layers) + mini.dtype.itemsize)
+    assert sum(path.stat().st_size for path in cache.paths) == pytest.approx(expected, rel=0.02)
 
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(DSparkError, match="GB free"):

@@ -6,7 +6,7 @@ only.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -51,12 +51,28 @@ class NarrowLinear(nn.Module):
         super().__init__()
         self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), bias)
         self.product = torch.ops.quantized.linear_dynamic_fp16
+        self.outputs, self.inputs = weight.shape
+        self.bias = None if bias is None else bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map ``[..., in]`` to ``[..., out]``."""
         if inputs.ndim == 1:
             return self.product(inputs[None], self.packed)[0]
+        if kernels.is_rounding():
+            from dspark_mini.model.kernels import rounded  # it needs Numba
+
+            if rounded.suits(inputs, self.outputs, self.inputs):
+                out = rounded.multiply(inputs, self.panels, self.outputs)
+                return out if self.bias is None else out.add_(self.bias)
         return self.product(inputs, self.packed)
+
+    @cached_property
+    def panels(self) -> Any:
+        """The weight for :func:`.rounded_products`, which only training needs."""
+        from dspark_mini.model.kernels import rounded
+
+        weight, _ = torch.ops.quantized.linear_unpack_fp16(self.packed)
+        return rounded.panels(weight, rounded.COLUMNS)
 
     @staticmethod
     def suits(weight: Tensor) -> bool:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dspark_mini.errors import DSparkError, WriteError
+from dspark_mini.model import kernels
 from dspark_mini.model.target import Target
 from dspark_mini.progress import progress_bar, say
 from dspark_mini.storage import claimed, digest, remove, require_room, write_tensors
@@ -111,7 +112,7 @@ class FeatureCache:
     """Examples on disk, read one at a time. Only the files that are not yet there get computed.
 
     Runs that start side by side on one machine share that work. F is most of each file, and is only
-    an input, so it is kept in 16 bits. Z, which gives the labels, keeps the target's precision.
+    an input, so it is kept in 16 bits. Z, which gives the labels, stays in the target's dtype.
 
     Args:
         target: The model that wrote the responses.
@@ -154,7 +155,8 @@ class FeatureCache:
             written: list[Path] = []
             for path in claimed(missing):
                 if not path.exists():  # or else a run beside this one has made it
-                    examples = make_examples(target, missing[path], feature_layers, temperature)
+                    with kernels.rounded_products(target.device, target.dtype):
+                        examples = make_examples(target, missing[path], feature_layers, temperature)
                     examples = [replace(e, features=e.features.to(stored)) for e in examples]
                     named = ((i, name, e) for i, e in enumerate(examples) for name in _FIELDS)
                     try:

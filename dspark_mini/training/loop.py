@@ -162,7 +162,8 @@ class Trainer:
     ) -> dict[str, Tensor]:
         model, temperature = self.model, self.recipe.temperature
         if self.losses is None and kernels.usable(self.device, model.target.dtype):
-            return quick_losses(model, batch, slots, temperature, coefficients)
+            with kernels.rounded_products(self.device, model.target.dtype):
+                return quick_losses(model, batch, slots, temperature, coefficients)
         usual: Any = eagle_losses if model.config.autoregressive else batch_losses
         terms = (self.losses or usual)(model, batch, slots, temperature)
         return terms | {"loss": _total(terms, coefficients)}

@@ -14,6 +14,8 @@ import torch
 from dspark_mini.progress import say
 
 _enabled = ContextVar("enabled", default=True)
+_rounding = ContextVar("rounding", default=False)
+is_rounding = _rounding.get  #: Whether this is inside :func:`rounded_products`, and it applies.
 
 
 def usable(device: torch.device, dtype: torch.dtype) -> bool:
@@ -30,6 +32,23 @@ def disabled() -> Iterator[None]:
         yield
     finally:
         _enabled.reset(token)
+
+
+@contextmanager
+def rounded_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """For training: large float32 products in here round their factors, where that is faster."""
+    if dtype == torch.float32 and usable(device, dtype):
+        from dspark_mini.model.kernels import rounded  # it needs Numba
+
+        if rounded.PAYS:
+            token = _rounding.set(True)
+            try:
+                with rounded.RoundedLinears():
+                    yield
+            finally:
+                _rounding.reset(token)
+            return
+    yield
 
 
 @cache

@@ -34,7 +34,7 @@ def combine(weights: Any, low: int, high: int, lines: Any, ahead: Any, out: Any,
     ``lines`` is an array, where its first line starts, and the step to the next. ``ahead`` is an
     array and a start too: the lines that will be wanted after these, and are fetched meanwhile.
     """
-    (array, start, step), sums = lines, registers()
+    (array, start, step), sums = lines, registers(np.float32)
     for j in range(HEADS * LANES):
         sums[j] = 0
     for i in range(low, high):

@@ -36,7 +36,7 @@ def _block(
     tokens: int, pairs: Any, top: int, panels: Any, panel: int, bias: Any, out: Any, ahead: Any
 ) -> None:
     """One panel's outputs for the ``tokens`` rows from ``top``, or as many as there are."""
-    (count, depth), sums, left = pairs.shape, registers(), panel * COLUMNS
+    (count, depth), sums, left = pairs.shape, registers(np.float32), panel * COLUMNS
     for t in range(tokens):
         for j in range(COLUMNS):
             sums[t * COLUMNS + j] = bias[np.uintp(left + j)]

@@ -17,6 +17,7 @@ _told = config.CPU_FEATURES
 #: What Numba compiles for, such as ``"+avx2"``: this processor, unless it was told otherwise.
 FEATURES = (codegen.get_host_cpu_features() if _told is None else _told).split(",")
 VECTOR = 16  #: float32 values in one register of AVX-512. Other processors use several.
+PAIRS = 8  #: Pairs of 16-bit integers in one register of AVX2.
 #: Sums may be reordered, so that loops get vectorised. NaN and infinity keep their meaning.
 OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "reassoc", "arcp", "nsz"},
@@ -112,9 +113,14 @@ def largest(values: Any) -> Any:
     return best
 
 
-def _vector_at(builder: Any, pointer: Any, index: Any, element: Any) -> Any:
-    vector = ir.VectorType(element, VECTOR)
+def _vector_at(builder: Any, pointer: Any, index: Any, element: Any, count: int = VECTOR) -> Any:
+    vector = ir.VectorType(element, count)
     return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
+
+
+def _spread(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(None), value, _WORD(0))
+    return builder.shuffle_vector(first, first, _like(first, _WORD)(None))
 
 
 def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -127,13 +133,13 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 
 @intrinsic
-def registers(_: Any) -> Any:
-    """Room for 256 float32 sums. If every index is known when compiling, they stay in registers."""
+def registers(_: Any, kind: Any) -> Any:
+    """Room for 256 sums. If every index is known when compiling, they stay in registers."""
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, ir.FloatType(), 256)
+        return cgutils.alloca_once(builder, context.get_data_type(kind.dtype), 256)
 
-    return types.CPointer(types.float32)(), write
+    return types.CPointer(kind.dtype)(kind), write
 
 
 @intrinsic
@@ -147,8 +153,7 @@ def add_times(_: Any, sums: Any, at: Any, scale: Any, array: Any, start: Any) ->
     def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data, element = _data(context, builder, array, args[3]), context.get_data_type(array.dtype)
         line = _widened(builder, builder.load(_vector_at(builder, data, args[4], element), align=1))
-        first = builder.insert_element(line.type(None), args[2], _WORD(0))
-        spread = builder.shuffle_vector(first, first, _like(first, _WORD)(None))
+        spread = _spread(builder, args[2], line.type)
         place = _vector_at(builder, args[0], args[1], ir.FloatType())
         total = builder.load(place, align=4)
         if scale == types.uint32:
@@ -160,6 +165,22 @@ def add_times(_: Any, sums: Any, at: Any, scale: Any, array: Any, start: Any) ->
         builder.store(total, place, align=4)
 
     return types.none(sums, types.intp, scale, array, types.intp), write
+
+
+@intrinsic
+def add_pairs(_: Any, sums: Any, at: Any, pair: Any, array: Any, start: Any) -> Any:
+    """The same for ``PAIRS`` pairs of 16-bit integers, with 32-bit sums. It needs AVX2."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data, halves = _data(context, builder, array, args[3]), ir.IntType(16)
+        line = builder.load(_vector_at(builder, data, args[4], _WORD, PAIRS), align=1)
+        factors = line, _spread(builder, args[2], line.type)
+        split = (builder.bitcast(factor, ir.VectorType(halves, 2 * PAIRS)) for factor in factors)
+        products = _call(builder, "llvm.x86.avx2.pmadd.wd", line.type, *split)
+        place = _vector_at(builder, args[0], args[1], _WORD, PAIRS)
+        builder.store(builder.add(builder.load(place, align=4), products), place, align=4)
+
+    return types.none(sums, types.intp, pair, array, types.intp), write
 
 
 @intrinsic
