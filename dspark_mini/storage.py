@@ -7,10 +7,10 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import uuid
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from dspark_mini.errors import DSparkError, WriteError
 _PACKAGE = Path(__file__).parent
 #: The shipped files. A wheel carries them inside the package; a checkout keeps them beside it.
 DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
+CLAIM_SECONDS = 60  #: The longest wait for the files that other runs are at work on.
 
 
 def home() -> Path:
@@ -114,21 +115,27 @@ def workspace(key: str) -> Iterator[Path]:
 
 
 def claimed(paths: Iterable[Path]) -> Iterator[Path]:
-    """Yield each path once, while no other run of this user on this machine is at work on it.
+    """Yield each path once, if possible while no other run of this user is at work on it.
 
-    A path that another run holds is put off to the end, and then waited for.
+    A path that another run holds is put off to the end, and then waited for. That run may be
+    suspended, so the wait has a limit, and both may then do the work.
     """
-    root, queue = _private_folder(), deque((path, 0) for path in paths)
-    while queue:
-        path, patience = queue.popleft()
+    root, put_off = _private_folder(), []
+    for path in paths:
         lock = FileLock(root / f"claim-{digest(str(path.resolve()))[:2]}.lock")  # few, and reused
         try:
-            held = lock.acquire(timeout=patience)
+            held = lock.acquire(timeout=0)
         except Timeout:
-            queue.append((path, -1))
+            put_off.append((path, lock))
         else:
             with held:
                 yield path
+    deadline = time.monotonic() + CLAIM_SECONDS
+    for path, lock in put_off:
+        with ExitStack() as stack:
+            with suppress(Timeout):
+                stack.enter_context(lock.acquire(timeout=max(0, deadline - time.monotonic())))
+            yield path
 
 
 def _private_folder() -> Path:

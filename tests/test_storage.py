@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from test_training import QUICK
 
-from dspark_mini import DSparkError, Engine, load_drafter
+from dspark_mini import DSparkError, Engine, load_drafter, storage
 from dspark_mini.engine import profile
 from dspark_mini.prompts import shipped_prompts
 from dspark_mini.storage import atomic, home, require_unused, workspace, write_json
@@ -129,3 +131,11 @@ def test_an_empty_folder_is_filled_and_not_replaced(mini, tmp_path, monkeypatch)
     train(mini, Path())
     assert sorted(os.listdir()) == ["config.json", "history.csv", "lost+found", "model.safetensors"]
     assert load_drafter(".", mini).block_size == 7
+
+
+def test_a_suspended_run_does_not_hold_up_another_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "CLAIM_SECONDS", 0.01)
+    paths = [tmp_path / "held", tmp_path / "free"]
+    with ThreadPoolExecutor() as pool, closing(storage.claimed(paths)) as suspended:
+        assert next(suspended) == paths[0]
+        assert sorted(pool.submit(list, storage.claimed(paths)).result(10)) == sorted(paths)
