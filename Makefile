@@ -39,10 +39,11 @@ lab: .venv/installed
 	cd "$(or $(DIR),book)" && "$(CURDIR)/$(BIN)/jupyter" lab
 
 # Everything that needs no network. The models are tiny, so two workers of one thread are fastest.
+# The notebooks take longest, so they start first, and neither worker is left alone at the end.
 test: lint
 	rm -rf _build/test-home
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 DSPARK_TARGET=qwen3-mini DSPARK_HOME=$(CURDIR)/_build/test-home \
-		$(NBMAKE) -n 2 --dist worksteal -q tests book
+		$(NBMAKE) -n 2 --dist worksteal -q book tests
 
 lint: .venv/installed
 	$(BIN)/ruff check .
