@@ -203,6 +203,15 @@ def test_orthogonalising_is_more_exact_in_float16_than_in_bfloat16(tall, size):
     assert (half - exact).norm() < min(0.02 * exact.norm(), (brain - exact).norm())
 
 
+@pytest.mark.parametrize("shape", [(64, 512), (512, 64), (64, 64)])
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_the_shortcut_in_float32_gives_what_the_steps_give(shape, rank):
+    left = torch.randn(shape[0], rank, generator=seeded(0)) * torch.logspace(0, -4, rank)
+    matrix = left @ torch.randn(rank, shape[1], generator=seeded(1))
+    exact = orthogonalise(matrix.double(), torch.float64)
+    assert (orthogonalise(matrix, torch.float32) - exact).norm() < 0.005 * exact.norm()
+
+
 def test_muon_multiplies_in_float16_on_a_gpu_only(monkeypatch):
     used = []
     monkeypatch.setattr(muon, "orthogonalise", lambda m, dtype: used.append(dtype) or m)

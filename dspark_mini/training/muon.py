@@ -23,11 +23,27 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Move every singular value close to 1, by Newton-Schulz steps in ``dtype``."""
     matrix = (matrix / matrix.norm().clamp(min=1e-7)).to(dtype)
     tall = len(matrix) > matrix.shape[1]
+    if dtype == torch.float32:
+        turn = _whole_turn(matrix.T @ matrix if tall else matrix @ matrix.T)
+        return matrix @ turn.T if tall else turn @ matrix
     for a, b, c in STEPS:  # addmm sums in float32 and rounds once, which float16 needs
         gram = matrix.T @ matrix if tall else matrix @ matrix.T
         turn = gram.addmm(gram, gram, beta=b, alpha=c)
         matrix = matrix.addmm(*((matrix, turn) if tall else (turn, matrix)), beta=a)
     return matrix
+
+
+def _whole_turn(gram: Tensor) -> Tensor:
+    """One matrix that does all the steps to X, from ``gram`` = X X^T alone.
+
+    That saves most of the work if X is long. It squares the singular values, so 16 bits won't do.
+    """
+    turns: list[Tensor] = []
+    for a, b, c in STEPS:
+        gram = turns[-1] @ gram @ turns[-1] if turns else gram
+        turns.append(gram.addmm(gram, gram, beta=b, alpha=c))
+        turns[-1].diagonal().add_(a)
+    return torch.linalg.multi_dot(turns[::-1])
 
 
 class Muon(torch.optim.Optimizer):
