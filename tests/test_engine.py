@@ -15,6 +15,7 @@ from dspark_mini import DSparkError, Engine, load_drafter, load_target, sampling
 from dspark_mini.decode import begin, plain_decode, speculative_decode
 from dspark_mini.engine import backlog
 from dspark_mini.engine import engine as engine_module
+from dspark_mini.engine.batch import PREFILL_TOKENS, prefill_chunks
 from dspark_mini.prompts import Prompt
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.static import FixedLength, StaticThreshold
@@ -26,6 +27,27 @@ PROMPT = [3, 1, 4, 1, 5]
 def test_the_engine_samples_what_the_one_screen_loop_samples(tiny, tiny_dspark):
     [batched] = Engine(tiny, tiny_dspark, "fixed").generate([PROMPT], 30, seed=5)
     assert batched == speculative_decode(tiny, tiny_dspark, PROMPT, Sampler(seed=5), 30)
+
+
+@given(st.dictionaries(st.integers(0, 40), st.integers(1, 60) | st.integers(1, 1100), min_size=1))
+@pytest.mark.parametrize("padded", [False, True])
+def test_prompts_are_read_whole_and_in_order_in_passes_of_bounded_size(padded, lengths):
+    prompts = {row: list(range(length)) for row, length in sorted(lengths.items())}
+    read = {row: [] for row in prompts}
+    for chunk in prefill_chunks(prompts, padded):
+        sizes = [len(piece) for piece in chunk.values()]
+        rectangle = (max(chunk) + 1 - min(chunk)) * max(sizes)
+        assert (rectangle if padded else sum(sizes)) <= PREFILL_TOKENS
+        for row, piece in chunk.items():
+            read[row] += piece
+    assert read == prompts
+
+
+def test_newcomers_share_a_pass_unless_the_rows_between_them_would_be_padding():
+    near, far = {0: PROMPT, 9: PROMPT}, {0: PROMPT, 200: PROMPT}
+    assert list(prefill_chunks(near, padded=True)) == [near]
+    assert list(prefill_chunks(far, padded=False)) == [far]
+    assert list(prefill_chunks(far, padded=True)) == [{0: PROMPT}, {200: PROMPT}]
 
 
 def test_seeds(tiny, tiny_dspark):

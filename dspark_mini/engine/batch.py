@@ -15,6 +15,7 @@ from dspark_mini.engine.backlog import Backlog
 from dspark_mini.errors import DSparkError
 from dspark_mini.model.cache import KVCache
 from dspark_mini.model.frozen import quick_sampler
+from dspark_mini.model.padded import PaddedStore
 from dspark_mini.model.target import Target, TargetOutput
 from dspark_mini.sampling import Sampler
 from dspark_mini.scheduling.protocol import (
@@ -101,7 +102,7 @@ class RunningBatch:
         newcomers = dict(zip(free_rows[: len(requests)], requests, strict=True))
         prompts = {row: completion.prompt_ids for row, (_, completion) in newcomers.items()}
         last_states = {}
-        for chunk in _prefill_chunks(prompts):
+        for chunk in prefill_chunks(prompts, isinstance(self.cache.store, PaddedStore)):
             hidden = self._read(chunk, observe=False).hidden
             ends = accumulate(len(tokens) for tokens in chunk.values())
             last_states.update({row: hidden[end - 1] for row, end in zip(chunk, ends, strict=True)})
@@ -211,14 +212,18 @@ class RunningBatch:
                 self.cache.rollback(len(completion.prompt_ids) + len(completion.token_ids) - 1, row)
 
 
-def _prefill_chunks(prompts: dict[int, list[int]]) -> Iterator[dict[int, list[int]]]:
-    """Group short prompts in neighbouring rows into one pass, and split long ones."""
+def prefill_chunks(prompts: dict[int, list[int]], padded: bool) -> Iterator[dict[int, list[int]]]:
+    """Group short prompts into one pass, and split long ones.
+
+    If attention is ``padded``, a pass counts as the rectangle from its first row to its last.
+    """
     chunk: dict[int, list[int]] = {}
     for row, prompt in prompts.items():
         for start in range(0, len(prompt), PREFILL_TOKENS):
             piece = prompt[start : start + PREFILL_TOKENS]
-            grid = (len(chunk) + 1) * max(map(len, [piece, *chunk.values()]))
-            if chunk and (row != max(chunk) + 1 or grid > PREFILL_TOKENS):
+            sizes = [*map(len, chunk.values()), len(piece)]
+            lines = row + 1 - min(chunk, default=row)
+            if row in chunk or (lines * max(sizes) if padded else sum(sizes)) > PREFILL_TOKENS:
                 yield chunk
                 chunk = {}
             chunk[row] = piece

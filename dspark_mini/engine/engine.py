@@ -167,8 +167,8 @@ class Engine:
         drafters = _bytes_in(self.drafter.new_cache(capacity, 1)) if self.drafter else 0
         on_demand = cache.store.on_demand and not self.graphs
         shares = [size / capacity if on_demand else 1 for size in longest]
-        totals = accumulate(share * _bytes_in(cache) + drafters for share in shares)
-        limit = self._cache_bytes()
+        full_row, limit = _bytes_in(cache), self._cache_bytes()
+        totals = accumulate(share * full_row + drafters for share in shares)
         return max(1, sum(total <= limit for total in totals))
 
     def _cache_bytes(self) -> int:
