@@ -18,15 +18,19 @@ ON_A_PRETEND_GPU = """
 from tools import pretend_gpu
 pretend_gpu.start()
 
+from dataclasses import replace
+
 import torch
 from dspark_mini.drafters.lookup import Matches
 from dspark_mini.engine import profile
 from dspark_mini.experiments import correctness
 from dspark_mini.model.graphs import Graphs
 from dspark_mini.training import muon
+from dspark_mini.training.recipe import named_recipe
 
 Graphs._record = lambda self, work, layout: work
 correctness.AUDIT_SAMPLES, correctness.TRAINING_STEPS, correctness.TOKENS = 100, 4, 16
+correctness.named_recipe = lambda *names: replace(named_recipe(*names), anchors=6)
 profile.SWEEPS, profile.BATCH_SIZES, profile.MOST_SCATTER = 1, (1, 2), float("inf")
 profile.processor_share = lambda device: 1
 checks = correctness.Checks(torch.device("cuda"), torch.float16)

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 CUDA, MEMORY = torch.device("cuda"), 14 * 2**30
 FAULTS: dict[str, None] = {}
@@ -35,7 +35,14 @@ def mark(result):
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_meta]
+    """This runs twice for every operation, and ``tree_leaves`` is several times slower."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found += [] if value.is_meta else [value]
+        elif isinstance(value, tuple | list | dict):
+            found += tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 def is_cuda(value):
