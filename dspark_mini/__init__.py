@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dspark_mini.evaluation.compare import compare
     from dspark_mini.model.loading import load_target
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Completion", "DSparkError", "Engine", "compare", "load_drafter", "load_target"]
 
 _MODULES = {
