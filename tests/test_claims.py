@@ -284,16 +284,24 @@ def _(shown):
     assert whole.idxmax() == (whole - cut).idxmax() == "chat"
 
 
-@claim(8, "already close to calibrated, and STS changes little")
+@claim(8, "already close to calibrated, and STS does not improve it")
 def _(shown):
     mean = shown.table("cell-31").loc["mean"]
-    assert mean["ECE before (%)"] < min(mean["noise (%)"] + 1, mean["ECE after (%)"] + 0.5)
+    assert mean["ECE before (%)"] < min(mean["noise (%)"] + 1, mean["ECE after (%)"])
 
 
-@claim(8, "Our first two slots stay above the noise")
+@claim(8, "far from those that we fitted above, and they make the ECE slightly worse")
+def _(shown):
+    late = shown.table("cell-31").loc[["5", "6", "7"]]
+    ratios = late["T"] / shown.said("cell-28", "#")[4:]
+    assert not ratios.between(1 / 1.5, 1.5).any()
+    assert (late["ECE after (%)"] - late["ECE before (%)"]).between(0, 1).all()
+
+
+@claim(8, "Our first two slots are furthest above the noise")
 def _(shown):
     table = shown.table("cell-31")
-    assert [*table.index[table["ECE after (%)"] > table["noise (%)"] + 0.5]] == ["1", "2"]
+    assert set((table["ECE after (%)"] - table["noise (%)"]).nlargest(2).index) == {"1", "2"}
 
 
 @claim(8, "The clear gain is in the AUC at 0.7")
