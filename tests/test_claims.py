@@ -158,10 +158,11 @@ def _(shown):
     assert accepted["DSpark"] > 1.03 * accepted["DFlash"]
 
 
-@claim(6, "You might expect the head to help most there, but ours helps least")
+@claim(6, "ours adds about a tenth in every domain")
 def _(shown):
     table = lengths(0.7)
-    assert table.dspark.idxmin() == (table.dspark / table.dflash).idxmin() == "chat"
+    assert table.dspark.idxmin() == "chat"
+    assert (table.dspark / table.dflash).values == approx(1.1, abs=0.03)
 
 
 @claim(6, "It falls short of DFlash")
